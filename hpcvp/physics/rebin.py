@@ -1,0 +1,38 @@
+"""Flux-conserving rebinning."""
+
+import numpy as np
+
+from hpcvp.physics.instrument import pixel_widths
+
+# A new pixel that valid old ones cover less than this is missing.
+_LEAST_COVER = 0.5
+
+
+def valid_pixels(flux: np.ndarray, error: np.ndarray) -> np.ndarray:
+    """Where there are data: a finite flux with a finite, positive error."""
+    return (error > 0) & np.isfinite(error) & np.isfinite(flux)
+
+
+def rebin(old: np.ndarray, flux: np.ndarray, error: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Flux and error, shape (..., len(old)), on pixels centred at ``new``. Missing pixels get flux 1, error 0.
+
+    Each new pixel is the mean of the old ones weighted by overlap. Its error keeps the information per km/s,
+    so sums over a line have the right variance although neighbours now share noise.
+    """
+    old_width, new_width = pixel_widths(old), pixel_widths(new)
+    first = np.searchsorted(old + old_width / 2, new - new_width / 2)
+    most = int((np.searchsorted(old - old_width / 2, new + new_width / 2) - first).max())
+    valid = valid_pixels(flux, error)
+    flux, density = np.where(valid, flux, 0), np.where(valid, error, 0) ** 2 * old_width.astype(error.dtype)
+    cover, light, variance = np.zeros((3, *flux.shape[:-1], len(new)), flux.dtype)
+    for step in range(most):
+        index = np.minimum(first + step, len(old) - 1)
+        low = np.maximum(old[index] - old_width[index] / 2, new - new_width / 2)
+        high = np.minimum(old[index] + old_width[index] / 2, new + new_width / 2)
+        overlap = np.where(first + step < len(old), np.maximum(high - low, 0), 0).astype(flux.dtype)
+        cover += valid[..., index] * overlap
+        light += flux[..., index] * overlap
+        variance += density[..., index] * overlap
+    covered = cover >= _LEAST_COVER * new_width
+    cover[~covered] = 1
+    return np.where(covered, light / cover, 1), np.where(covered, np.sqrt(variance) / cover, 0)

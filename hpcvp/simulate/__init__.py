@@ -1,0 +1,1 @@
+"""Simulated doublets, complexes and whole sightlines."""

@@ -1,0 +1,74 @@
+"""``generate``: recipe → doublet set."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpcvp.errors import InputError
+from hpcvp.parallel.progress import progress
+from hpcvp.parallel.sharing import share_out
+from hpcvp.parallel.team import Team
+from hpcvp.recipe import MAX_COUNT, Recipe, load_recipe
+from hpcvp.simulate.doublets import DoubletSimulator
+from hpcvp.store import doublets
+from hpcvp.store.output import Output
+from hpcvp.store.stamp import make_stamp
+
+log = logging.getLogger(__name__)
+# About 60 MB: few files for a large set, and little memory for a rank.
+_SHARD_PIXELS = 16384 * 226
+
+
+def check_draws(count: int, seed: int) -> None:
+    """Refuse a count or a seed that cannot be meant."""
+    if not 1 <= count <= MAX_COUNT:
+        raise InputError(f"--count cannot be {count}; give a number from 1 to {MAX_COUNT:.0e}")
+    if seed < 0:
+        raise InputError(f"--seed cannot be {seed}; give 0 or more")
+
+
+def generate(
+    out: str | Path,
+    *,
+    count: int | None = None,
+    recipe: str | Path | Recipe = "default",
+    seed: int = 0,
+    overwrite: bool = False,
+    comm: Any = None,
+) -> Path:
+    """Simulate ``count`` draws (by default the recipe's) into the folder ``out``, and return it.
+
+    Each shard is its own Latin hypercube, seeded by ``seed`` and its number. Collective over ``comm``, an
+    mpi4py communicator.
+    """
+    team, plan = Team(comm), load_recipe(recipe)
+    total = plan.count if count is None else count
+    check_draws(total, seed)
+    size = min(total, _SHARD_PIXELS // plan.instrument.pixels)
+    shards = -(-total // size)
+    stamp = make_stamp(doublets.KIND, plan.as_dict(), {"count": total, "seed": seed})
+    stamp |= {"ion": plan.ion, "resolution": plan.instrument.resolution, "shards": shards}
+
+    with Output(team, Path(out), stamp, folder=True, overwrite=overwrite) as output:
+        if output.finished:
+            return output.path
+        simulator = DoubletSimulator(plan, size)
+
+        def simulate(number: int) -> int:
+            count = min(size, total - number * size)
+            flux, error, truth, detected = simulator.draw(count, np.random.default_rng([seed, number]))
+            items = {"flux": flux, "error": error, "velocity": plan.instrument.velocity}
+            items["id"] = number * size + np.flatnonzero(detected)
+            for name, values in truth.items():
+                items[f"truth/{name}"], items[f"undetected/{name}"] = values[detected], values[~detected]
+            doublets.write_doublets(output.result / doublets.shard_name(number), stamp, items)
+            return 1
+
+        done = {path.name for path in output.result.iterdir()} if team.is_root else set()
+        missing = (number for number in range(shards) if doublets.shard_name(number) not in done)
+        with progress(team, "generate (shards)", shards, len(done)) as advance:
+            share_out(team, missing, simulate, advance)
+        output.publish()
+    return output.path

@@ -1,0 +1,1 @@
+"""Doublet sets, models, catalogues and exports, and how each is written safely."""
