@@ -10,7 +10,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -49,7 +49,10 @@ class Output:
     anything else under ``work``, and calls ``publish``.
     """
 
-    def __init__(self, team: Team, path: Path, stamp: Mapping[str, Any], *, folder: bool, overwrite: bool) -> None:
+    def __init__(
+        self, team: Team, path: Path, stamp: Mapping[str, Any], *, folder: bool, overwrite: bool, inputs: Iterable[Path] = ()
+    ) -> None:
+        self._inputs = inputs
         self.path, self.stamp = path, dict(stamp)
         self._team, self._is_folder, self._overwrite = team, folder, overwrite
         self._target = path.resolve()
@@ -86,6 +89,8 @@ class Output:
             return True
         if self.path.exists() and self.path.is_dir() != self._is_folder:
             raise InputError(f"{self.path}: is a {'file' if self._is_folder else 'folder'}; choose another name")
+        if self.path.exists() and any(path.exists() and self.path.samefile(path) for path in self._inputs):
+            raise InputError(f"{self.path}: is one of the inputs; choose another name for the result")
         refuse_existing(self.path, self._overwrite)
         if self.path.is_dir() and any(self.path.iterdir()) and existing.get("kind") != self.stamp["kind"]:
             raise InputError(f"{self.path}: is not a {self.stamp['kind']} of ours to replace; choose another name")

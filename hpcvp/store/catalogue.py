@@ -1,0 +1,109 @@
+"""Catalogues: one HDF5 file of tables that astropy and plain h5py both read."""
+
+import contextlib
+import json
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from hpcvp.errors import InputError
+from hpcvp.store.journal import Tables
+from hpcvp.store.schema import unit_of
+from hpcvp.store.stamp import attributes, read_hdf5, write_hdf5
+
+KIND = "catalogue"
+_CHUNK_BYTES = 1 << 16
+# Small pieces are gathered into writes of this size, since HDF5 charges by the call.
+_BUFFER_BYTES = 1 << 20
+
+
+@contextlib.contextmanager
+def write_catalogue(path: Path, stamp: Mapping[str, Any], types: Mapping[str, np.dtype]) -> Iterator[Callable[[Tables], None]]:
+    """Yields a function that appends a piece. A piece's ``system`` columns count from its own first system."""
+    with write_hdf5(path, stamp) as file:
+        datasets = {name: _create_table(file, name, dtype) for name, dtype in types.items()}
+        waiting: list[Tables] = []
+        systems = size = 0
+
+        def flush() -> None:
+            for name, dataset in datasets.items():
+                parts = [piece[name] for piece in waiting if len(piece[name])]
+                if parts:
+                    rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
+                    dataset.resize(len(dataset) + len(rows), axis=0)
+                    dataset[-len(rows) :] = rows
+            waiting.clear()
+
+        def append(piece: Tables) -> None:
+            nonlocal systems, size
+            systems = renumber(piece, systems)
+            waiting.append(piece)
+            size += sum(rows.nbytes for rows in piece.values())
+            if size > _BUFFER_BYTES:
+                size = 0
+                flush()
+
+        yield append
+        flush()
+
+
+def renumber(piece: Tables, before: int) -> int:
+    """Count a piece's systems from ``before``, and return the number after its last."""
+    for rows in piece.values():
+        if "system" in (rows.dtype.names or ()):
+            rows["system"] += before
+    return before + len(piece["systems"])
+
+
+def _create_table(file: h5py.File, name: str, dtype: np.dtype) -> h5py.Dataset:
+    """An empty table, with its units where astropy looks for them."""
+    lines = ["datatype:"]
+    for column in dtype.names or ():
+        unit = f", unit: {unit}" if (unit := unit_of(column)) else ""
+        lines.append(f"- {{name: {column}{unit}, datatype: {'string' if dtype[column].kind == 'S' else dtype[column].name}}}")
+    file[f"{name}.__table_column_meta__"] = np.array(lines, "S")
+    return file.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(max(1, _CHUNK_BYTES // dtype.itemsize),))
+
+
+class Catalogue:
+    """An open catalogue. Index it with a table's name for an h5py dataset, which reads only what is asked for."""
+
+    def __init__(self, path: Path, file: h5py.File) -> None:
+        self.path, self._file, self.stamp = path, file, attributes(file)
+        if not all(isinstance(file.get(name), h5py.Dataset) for name in ("systems", "components")):
+            raise InputError(f"{path}: is not a catalogue; give a file that 'hpcvp predict' or 'hpcvp fit' wrote")
+        self.options = json.loads(self.stamp.get("options", "{}"))
+        self.tables = [name for name in file if "." not in name]
+        self.is_from_fit = "sightlines" in file
+
+    def __getitem__(self, table: str) -> h5py.Dataset:
+        return self._file[table]
+
+    def blocks(self, table: str, rows: int = 1 << 16) -> Iterator[np.ndarray]:
+        """A table, a bounded number of rows at a time."""
+        for start in range(0, len(self[table]), rows):
+            yield self[table][start : start + rows]
+
+    def span(self, table: str, system: int) -> slice:
+        """The rows of ``table`` that belong to a system."""
+        numbers = self[table].fields("system")
+        return slice(*(bisect_left(numbers, bound, 0, len(self[table])) for bound in (system, system + 1)))
+
+
+@contextlib.contextmanager
+def open_catalogue(path: Path) -> Iterator[Catalogue]:
+    with read_hdf5(path) as file:
+        yield Catalogue(path, file)
+
+
+def as_astropy(rows: np.ndarray) -> Any:
+    """A table as an astropy Table, with units and with text decoded."""
+    from astropy.table import Table
+
+    names = rows.dtype.names or ()
+    columns = [np.char.decode(rows[name], "utf-8", "replace") if rows.dtype[name].kind == "S" else rows[name] for name in names]
+    return Table(columns, names=names, units={name: unit for name in names if (unit := unit_of(name))})
