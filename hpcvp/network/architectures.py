@@ -15,8 +15,6 @@ from hpcvp.recipe import Network
 _QUANTILES = np.array([0.158655, 0.841345], np.float32)
 # Widths of intervals are exp(output) times this share of a label's spread, which is about where they end up.
 _TYPICAL_WIDTH = 0.1
-# The squared error is divided by width² × (1 + (this/width)²)⁻¹ ... see _distribution_loss.
-_PRECISION_POWER = 1.5
 
 Loss = Callable[[Any, Any], Any]
 
@@ -69,12 +67,12 @@ def _point_loss(labels: Any, output: Any) -> Any:
 def _distribution_loss(labels: Any, output: Any) -> Any:
     """Squared error for the mean, and the pinball loss for the percentiles.
 
-    Each is weighted by a power of the interval's width. The weight depends on the pixels alone, so the
+    Each is divided by the interval's width. That weight depends on the pixels alone, so the
     optimum is still the posterior's mean and percentiles, but sharp doublets are not drowned by vague ones.
     """
     mean = output[..., :1]
     width = ops.stop_gradient(output[..., 2:] - output[..., 1:2]) / 2
-    weight = (_TYPICAL_WIDTH / width) ** _PRECISION_POWER / _TYPICAL_WIDTH**2
+    weight = 1 / (_TYPICAL_WIDTH * width)
     miss = labels - (output[..., 1:] - mean + ops.stop_gradient(mean))
     pinball = ops.maximum(_QUANTILES * miss, (_QUANTILES - 1) * miss) / width
     gradient_loss = ops.mean(weight * ops.square(labels - mean) + 2 * pinball, axis=(1, 2))

@@ -16,8 +16,9 @@ from hpcvp.recipe import Recipe
 
 #: For each member: depth over the doublet's size, apparent optical depth, and whether the pixel is missing.
 CHANNELS = 6
-#: The logarithms of the doublet's size and of the noise, and each member's continuum error.
-SCALARS = 4
+#: The logarithms of the doublet's size and of the noise, each member's continuum error, and two
+#: things that tell how saturated the doublet is: the excess of its blue member, and its area.
+SCALARS = 6
 # A pixel this many times noisier than the continuum says nothing.
 _USELESS_NOISE = 5.0
 
@@ -65,6 +66,11 @@ def _describe(finder: Finder, flux: np.ndarray, error: np.ndarray, first: int, p
         noise = math.sqrt(variance) if variance > 0 else 0.1
         size = math.sqrt(square) + 1e-6
         scalars[row, 0], scalars[row, 1] = math.log(size), math.log(noise) + 3.7
+        excess = area = 0.0
+        for pixel in range(length):
+            both = out[pixel, 0] + out[pixel, 1]
+            excess, area = excess + (out[pixel, 0] - out[pixel, 1]) * both, area + both * min(abs(both), 0.3)
+        scalars[row, 4], scalars[row, 5] = math.asinh(12 * excess / size**2) - 1.5, 0.5 * area
         for pixel in range(length):
             for member in range(2):
                 # −ln F, bent smoothly into a straight line where the flux is within the noise of zero.

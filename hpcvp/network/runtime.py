@@ -65,9 +65,9 @@ class Averager:
         self._horovod: Any = None
         self.is_shared = team.size > 1
         if self.is_shared:
-            # Horovod's thread looks for work once a cycle. Its default of 1 ms adds to every step, and with
-            # much less the thread takes the core from the training.
-            os.environ.setdefault("HOROVOD_CYCLE_TIME", "1")
+            # Horovod's thread looks for work once a cycle. A long cycle adds to every step, and with a short
+            # one the thread takes the core from the training.
+            os.environ.setdefault("HOROVOD_CYCLE_TIME", "2")
             try:
                 with quiet():
                     import horovod.tensorflow as horovod

@@ -87,6 +87,9 @@ class World:
         """Start MPI if there are other tasks, and check that it sees them."""
         if self._tasks == 1:
             return
+        # Horovod's thread waits inside MPI on the core that is training, so it must give way and not spin.
+        os.environ.setdefault("MPIR_CVAR_POLLS_BEFORE_YIELD", "1")
+        os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:

@@ -66,6 +66,18 @@ class Stretch(NamedTuple):
     lines: Sequence[Transition]
 
 
+class Observation(NamedTuple):
+    """A stretch with its data: normalised flux, calibrated errors (0 for no data), and where they came from."""
+
+    stretch: Stretch
+    flux: np.ndarray
+    error: np.ndarray
+    continuum: np.ndarray
+    file: int = 0
+    noise_pixel: float = 1.0
+    noise_line: float = 1.0
+
+
 class Scene(NamedTuple):
     """Stretches of pixels laid end to end as segments, with the working space of the forward model."""
 

@@ -1,0 +1,5 @@
+"""``python -m hpcvp``."""
+
+from hpcvp.cli.main import main
+
+main()

@@ -1,0 +1,205 @@
+"""Growing a model by generations, with an information criterion as the judge (Webb et al. 2021).
+
+A trial refits only the clouds that its change touches, on their own pixels. A generation keeps the best
+child, together with the best in every other part of the absorber, and then refits the whole. A trial that
+failed is not repeated until something near it changes. So the cost grows about linearly with the clouds.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hpcvp.fitting.criteria import criterion_value
+from hpcvp.fitting.engine import MAX_CLOUDS, Engine, Model
+from hpcvp.fitting.moves import Move, Proposer
+from hpcvp.fitting.solver import Effort
+from hpcvp.physics.scene import ABSENT, ALPHA, COLUMN, B, V
+
+# A companion ion whose lines add up to less than this in χ² does not pay for its parameter.
+_ION_EVIDENCE = 4.0
+# An interloper must beat its penalty by this too, since noise has every pixel in which to imitate one.
+_INTERLOPER_MARGIN = 8.0
+_LEAST_GAIN = 0.05
+_MOST_NEIGHBOURS = 5
+# A cloud wider than this share of its segment trades off with the continuum, which must then be free too.
+_BROAD_SHARE = 0.15
+# The bound on one absorber's cost, in generations and in the engine's units. Counted, not timed, so that the
+# result does not depend on the machine.
+_MOST_GENERATIONS, _MOST_EFFORT = 80, 400_000
+_TRIAL, _POLISH = Effort(30, 0.1), Effort(25, 0.1)
+_SPIKE_SIGMAS = 4.5
+
+
+class Generation(NamedTuple):
+    move: str
+    n_components: int
+    n_interlopers: int
+    k: int
+    chi2: float
+    criterion: float
+    dalpha: float
+    dalpha_err: float
+
+
+class _Child(NamedTuple):
+    gain: float
+    move: Move
+    touched: np.ndarray  # the parent's clouds that it replaces
+    rows: np.ndarray
+    pixels: np.ndarray
+    head: np.ndarray
+
+
+def parameter_counts(engine: Engine, evidence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each cloud's k, and which of its ions count: the lead, an interloper's line, and companions that show."""
+    counted = evidence > _ION_EVIDENCE
+    counted[:, [0, -1]] = evidence[:, [0, -1]] > 0
+    ions = counted.sum(axis=1)
+    return 2 + np.maximum(ions, 1) + (engine.widths == "both") * (ions > 1), counted
+
+
+def score(engine: Engine, criterion: str, chi2: float, strength: np.ndarray, evidence: np.ndarray) -> float:
+    """The criterion that the model will have once its faint companions are dropped."""
+    k, counted = parameter_counts(engine, evidence)
+    pixels = int(np.count_nonzero(engine.weight))
+    return criterion_value(criterion, chi2 + evidence[~counted].sum(), k, (strength * counted).sum(axis=1), pixels)
+
+
+class Decomposition:
+    """One absorber's search for its model. ``history`` lists the generations."""
+
+    def __init__(self, engine: Engine, criterion: str) -> None:
+        self._engine, self._criterion = engine, criterion
+        self.proposer = Proposer(engine)
+        self.history: list[Generation] = []
+        self._failed: list[tuple[str, float]] = []
+
+    def score(self, model: Model) -> float:
+        return score(self._engine, self._criterion, model.chi2, model.strength, model.evidence)
+
+    def run(self, clouds: np.ndarray, *, grow: bool = True) -> Model:
+        """The best model reached from these first ``clouds``. Without ``grow``, they are only fitted and pruned."""
+        engine = self._engine
+        model = Model(np.zeros(engine.scene.head), clouds[:MAX_CLOUDS])
+        # With the calibration free from the first step, a continuum would sink to meet clouds not yet found.
+        model = engine.fit(model, _POLISH, calibrate=not grow)
+        self._record("start", model)
+        calibrated, finished = not grow, False
+        while len(self.history) < _MOST_GENERATIONS and engine.effort_spent < _MOST_EFFORT and not finished:
+            children = self._try(model, self.proposer.growth(model, interlopers=False)) if grow else []
+            if not children and not calibrated:
+                model, calibrated = engine.fit(model, _POLISH), True
+                self._failed.clear()
+                continue
+            children = children or self._try(model, list(self.proposer.pruning(model)))
+            children = children or (self._try(model, self.proposer.growth(model, interlopers=True)) if grow else [])
+            if children:
+                calibrated |= len(self.history) >= 2 or engine.alpha
+                model = self._adopt(model, children, calibrate=calibrated)
+            elif grow and self._mask_spikes():
+                model = engine.fit(model, _POLISH)
+            else:
+                finished = True
+        model = self._without_faint_ions(model)
+        self._record("final", model)
+        return model._replace(converged=finished and len(model.clouds) < MAX_CLOUDS)
+
+    def _record(self, move: str, model: Model) -> None:
+        engine, metals = self._engine, int(model.is_metal.sum())
+        alpha = (model.head[ALPHA], np.sqrt(engine.covariance()[0][ALPHA, ALPHA])) if engine.alpha else (np.nan, np.nan)
+        k = int(parameter_counts(engine, model.evidence)[0].sum())
+        self.history.append(Generation(move, metals, len(model.clouds) - metals, k, model.chi2, self.score(model), *(1e-6 * value for value in alpha)))
+
+    def _try(self, model: Model, moves: list[Move]) -> list[_Child]:
+        """The children that beat their parent, best first."""
+        engine, children = self._engine, []
+        moves = [move for move in moves if not any(kind == move.kind and abs(at - move.at) < engine.sigma for kind, at in self._failed)]
+        if not moves:
+            return []
+        footprints, parent, squares = engine.footprints(model.clouds), self.score(model), engine.residual**2
+        for move in moves:
+            if len(model.clouds) + len(move.new) - len(move.old) > MAX_CLOUDS or engine.effort_spent > _MOST_EFFORT:
+                continue
+            # A child that has realised this much here leaves too little for a rival to be worth a trial now.
+            if any(child.gain > max(move.promise, 30) and abs(child.move.at - move.at) < 3 * engine.sigma and move.kind == "nest" for child in children):
+                continue
+            child = self._child(model, move, footprints, parent, squares)
+            if child.gain > _LEAST_GAIN:
+                children.append(child)
+            else:
+                self._failed.append((move.kind, move.at))
+        return sorted(children, key=lambda child: -child.gain)
+
+    def _child(self, model: Model, move: Move, footprints: np.ndarray, parent: float, squares: np.ndarray) -> _Child:
+        engine, old = self._engine, list(move.old)
+        changed = np.concatenate([model.clouds[old], move.new])
+        core = engine.footprint(changed)
+        covered = np.concatenate([[0], np.cumsum(core)])[footprints]
+        overlap = (covered[..., 1] - covered[..., 0]).sum(axis=1) / np.maximum((footprints[..., 1] - footprints[..., 0]).sum(axis=1), 1)
+        overlap[old] = 0
+        neighbours = np.argsort(-overlap, kind="stable")[: min(_MOST_NEIGHBOURS, np.count_nonzero(overlap))]
+        still = np.ones(len(model.clouds), bool)
+        still[old], still[neighbours] = False, False
+        moving = np.concatenate([model.clouds[neighbours], move.new])
+        trial, held = Model(model.head, np.concatenate([model.clouds[still], moving])), int(still.sum())
+
+        is_broad = move.kind == "remove" and changed[0, B] > _BROAD_SHARE * (engine.reach[1] - engine.reach[0]) / 2
+        pixels = np.ones(engine.pixels, bool) if is_broad else engine.footprint(np.concatenate([changed, moving]), margin=3)
+        free = engine.free_parameters(trial.clouds)
+        free[:held] = False
+        problem, n = engine.problem(trial, free, engine.spans(pixels), calibrate=is_broad)
+        elsewhere = squares.sum() - squares[pixels].sum()
+        # No cloud costs less than 5, and none saves more than 45.
+        target = model.chi2 - elsewhere - (5 if len(move.new) > len(old) else -45 if len(move.new) < len(old) else -10)
+        trial = engine.solve(trial, problem, n, _TRIAL._replace(target=target))
+        gain = -np.inf
+        if trial.chi2 < target:
+            strength, evidence = engine.strengths(trial, held)
+            merged = np.concatenate([model.strength[still], strength]), np.concatenate([model.evidence[still], evidence])
+            gain = parent - score(engine, self._criterion, trial.chi2 + elsewhere, *merged)
+            gain -= _INTERLOPER_MARGIN * (int(model.is_metal.sum() - trial.is_metal.sum()) + len(move.new) - len(old))
+            if gain > 0 and np.ptp(trial.clouds[held:, V] - moving[:, V]) + abs(trial.clouds[held:, B] - moving[:, B]).sum() > 2 * engine.sigma if len(moving) else False:
+                # A cloud has left the pixels that were fitted, so judge the child on all of them.
+                whole = engine.solve(trial, problem._replace(spans=engine.everywhere), 0, _TRIAL)
+                gain -= whole.chi2 - trial.chi2 - elsewhere
+        return _Child(gain, move, np.flatnonzero(~still), trial.clouds[held:], core, trial.head)
+
+    def _adopt(self, model: Model, children: list[_Child], *, calibrate: bool) -> Model:
+        """The next generation: the best child with those that leave it alone, or, if they clash after all, the best only."""
+        engine, chosen = self._engine, []
+        taken, pixels = np.zeros(len(model.clouds), bool), np.zeros(engine.pixels, bool)
+        for child in children:
+            grown = len(model.clouds) + len(chosen) >= MAX_CLOUDS and chosen
+            if not (taken[child.touched].any() or (pixels & child.pixels).any() or grown):
+                chosen.append(child)
+                taken[child.touched], pixels = True, pixels | child.pixels
+        for group in (chosen, chosen[:1]):
+            kept = np.delete(model.clouds, np.concatenate([child.touched for child in group]), axis=0)
+            clouds = np.concatenate([kept, *(child.rows for child in group)])
+            fitted = engine.fit(Model(group[0].head, clouds[np.argsort(clouds[:, V], kind="stable")]), _POLISH, calibrate=calibrate)
+            if len(group) == 1 or self.score(fitted) < self.score(model) - 0.5 * group[0].gain:
+                break
+        for child in group:
+            rows = np.concatenate([model.clouds[child.touched], child.rows])
+            halves = engine.half_widths(rows)
+            self._failed = [(kind, at) for kind, at in self._failed if not (abs(at - rows[:, V]) < halves).any()]
+        if self.score(fitted) > self.score(model) + _INTERLOPER_MARGIN * (group[0].move.kind in ("remove", "merge", "identify")) - _LEAST_GAIN:
+            self._failed.append((group[0].move.kind, group[0].move.at))  # or it could be undone and redone for ever
+        self._record(group[0].move.kind, fitted)
+        return fitted
+
+    def _mask_spikes(self) -> bool:
+        """Mask single pixels far above the model: spikes inside lines, which the continuum could not show."""
+        engine = self._engine
+        scale = np.array([min(seen.noise_line / seen.noise_pixel, 1.5) for seen in engine.observations])[engine.segment_of]
+        high = engine.residual * scale
+        beside = np.convolve(np.maximum(high, 0), [0.5, 0, 0, 0, 0.5], "same")
+        spikes = (high > _SPIKE_SIGMAS) & (high > 3 * beside)
+        engine.weight[: engine.pixels][spikes] = 0
+        return bool(spikes.any())
+
+    def _without_faint_ions(self, model: Model) -> Model:
+        clouds = model.clouds.copy()
+        clouds[:, COLUMN:][~parameter_counts(self._engine, model.evidence)[1]] = ABSENT
+        clouds = clouds[(clouds[:, COLUMN:] > ABSENT).any(axis=1)]
+        return self._engine.fit(Model(model.head, clouds[np.argsort(clouds[:, V], kind="stable")]), Effort(60, 0.01))

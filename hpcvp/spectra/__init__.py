@@ -1,0 +1,1 @@
+"""Real spectra: readers, continuum, noise calibration, blind search, and cutting out absorbers."""

@@ -1,0 +1,62 @@
+"""Telling the FITS layouts apart."""
+
+import contextlib
+import warnings
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from astropy.io import fits
+
+from hpcvp.errors import InputError, one_line
+from hpcvp.spectra.formats import image, surveys
+from hpcvp.spectra.formats.pairs import flux_partner
+from hpcvp.spectra.formats.raw import Raw, role_of
+from hpcvp.spectra.formats.table import read_table
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with warnings.catch_warnings(action="ignore"), path.open("rb") as file, fits.open(file, memmap=False) as hdus:
+            yield hdus
+    except (OSError, EOFError, TypeError, ValueError, KeyError, zlib.error, fits.VerifyError) as error:
+        cause = getattr(error, "strerror", None) or f"truncated or damaged: {one_line(error)[:70]}"
+        raise InputError(f"{path}: cannot be read as FITS ({cause}); check the path, or copy the file again") from None
+
+
+def _has_extension(hdus: Any) -> bool:
+    try:
+        return hdus[1] is not None
+    except IndexError:
+        return False
+
+
+def read_fits(path: Path, columns: str | None, targets: slice) -> list[Raw]:
+    with _opened(path) as hdus:
+        if not hdus[0].size and _has_extension(hdus):
+            if surveys.is_desi(hdus):
+                return list(surveys.read_desi(hdus, targets))
+            if columns is None and surveys.is_sdss(hdus[1]):
+                return [surveys.read_sdss(hdus)]
+        if image.is_popler(hdus[0]):
+            return [image.read_popler(hdus[0], path)]
+        tables = [hdu for hdu in hdus if not hdu.is_image and hdu.size]
+        spectral = [hdu for hdu in tables if any(role_of(name) for name in hdu.columns.names)]
+        images = [hdu for hdu in hdus if hdu.is_image and hdu.size]
+        if spectral or (tables and not images):
+            return [read_table(hdus, (spectral or tables)[0], path, columns)]
+        if not images:
+            raise InputError(f"{path}: holds no data, or is truncated; copy the file again")
+        if len(images) > 1 or not (partner := flux_partner(path)):
+            return [image.read_image(hdus, next((hdu for hdu in images if hdu.name == "FLUX"), images[0]), path)]
+    return read_fits(partner, columns, targets)
+
+
+def count_targets(path: Path) -> int:
+    """How many spectra a file holds. One that cannot be read counts as one, and fails when its turn comes."""
+    with contextlib.suppress(InputError), _opened(path) as hdus:
+        if _has_extension(hdus) and surveys.is_desi(hdus):
+            return hdus["FIBERMAP"].header["NAXIS2"]
+    return 1

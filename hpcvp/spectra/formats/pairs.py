@@ -1,0 +1,38 @@
+"""Finding a flux image's error image by name, and the reverse."""
+
+import re
+from pathlib import Path
+
+_ENDINGS = (
+    ("f", "e"),
+    ("F", "E"),
+    ("flux", "err"),
+    ("flux", "error"),
+    ("flux", "sig"),
+    ("flx", "err"),
+    ("", "e"),
+    ("", "_e"),
+    ("", "_err"),
+    ("", ".sig"),
+)
+
+
+def _partner(path: Path, endings: tuple[tuple[str, str], ...]) -> Path | None:
+    name = re.fullmatch(r"(.*?)(\.fits?)(\.gz)?", path.name, re.IGNORECASE)
+    for own, other in endings if name else ():
+        if name and name[1].endswith(own):
+            for zipped in ("", ".gz"):
+                partner = path.with_name(name[1].removesuffix(own) + other + name[2] + zipped)
+                if partner.is_file():
+                    return partner
+    return None
+
+
+def error_partner(path: Path) -> Path | None:
+    """The error image beside a flux image."""
+    return _partner(path, _ENDINGS)
+
+
+def flux_partner(path: Path) -> Path | None:
+    """The flux image beside a file that is named as an error image."""
+    return _partner(path, tuple((error, flux) for flux, error in _ENDINGS))

@@ -1,0 +1,181 @@
+"""A spectrum in hpcvp's one convention: vacuum Å, ascending, with error 0 where there are no data."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from hpcvp.errors import InputError
+from hpcvp.physics.atomic import C_KMS
+from hpcvp.physics.instrument import RESOLUTION_RANGE
+from hpcvp.physics.rebin import valid_pixels
+from hpcvp.spectra.formats.raw import Raw, unit_named
+from hpcvp.spectra.orders import merge_orders
+
+#: One resolving power, one for each pixel, or (low Å, high Å, R) by range, also written "3000-4500:41000,...".
+Resolution = float | str | np.ndarray | Sequence[tuple[float, float, float]] | None
+MAX_PIXELS = 20_000_000
+_ANGSTROMS = {"angstrom": 1.0, "nm": 10.0, "um": 1e4, "m": 1e10}
+# From the Lyman limit to the mid-infrared: anything else is in another unit, or is no wavelength.
+_PLAUSIBLE = (850.0, 3e5)
+_LEAST_PIXELS = 5
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """``wavelength`` (vacuum Å, ascending), ``flux``, ``error`` and ``resolution`` (R, or None if unknown), in float64.
+
+    ``assumed`` tells how the file was understood. Make one with ``read_spectrum`` or ``Spectrum.from_arrays``.
+    """
+
+    wavelength: np.ndarray
+    flux: np.ndarray
+    error: np.ndarray
+    resolution: np.ndarray | None
+    name: str
+    assumed: str
+    z_qso: float | None = None
+    is_topocentric: bool = False
+    target: str = ""
+
+    @staticmethod
+    def from_arrays(
+        wavelength: Any,
+        flux: Any,
+        error: Any,
+        resolution: Resolution = None,
+        *,
+        wave_unit: str | None = None,
+        air: bool = False,
+        z_qso: float | None = None,
+        name: str = "spectrum",
+    ) -> "Spectrum":
+        """From plain arrays, masked arrays or astropy Quantities."""
+        if getattr(wavelength, "unit", None) is not None:
+            wavelength, wave_unit = wavelength.unit.to("Angstrom", _plain(wavelength)), "angstrom"
+        if getattr(flux, "unit", None) is not None and getattr(error, "unit", None) is not None:
+            error = error.unit.to(flux.unit, _plain(error))
+        arrays = [_plain(values) for values in (wavelength, flux, error)]
+        if arrays[0].ndim != 1 or len({array.shape for array in arrays}) > 1:
+            raise InputError(f"{name}: shapes {[array.shape for array in arrays]} differ; give three rows of one length")
+        return interpret(Raw(arrays[0], arrays[1], arrays[2], "arrays", z_qso=z_qso), name, resolution, wave_unit, air)
+
+    def without(self, ranges: Sequence[tuple[float, float]]) -> "Spectrum":
+        """With the pixels in these (low, high) ranges of Å masked."""
+        error = self.error.copy() if ranges else self.error
+        for low, high in ranges:
+            error[slice(*np.searchsorted(self.wavelength, [low, high]))] = 0
+        return replace(self, error=error)
+
+
+def _plain(values: Any) -> np.ndarray:
+    return np.where(getattr(values, "mask", False), np.nan, np.asarray(getattr(values, "unmasked", values), float))
+
+
+def air_to_vacuum(wavelength: np.ndarray) -> np.ndarray:
+    """Å in standard air to Å in vacuum, by iterating Ciddor's (1996) index of refraction."""
+    vacuum = wavelength
+    for _ in range(3):
+        wavenumber_squared = (1e4 / np.maximum(vacuum, 2000)) ** 2
+        vacuum = wavelength * (1 + 0.05792105 / (238.0185 - wavenumber_squared) + 0.00167917 / (57.362 - wavenumber_squared))
+    return np.where(wavelength > 2000, vacuum, wavelength)  # shorter ones are always quoted in vacuum
+
+
+def parse_range(text: str, option: str) -> tuple[float, float]:
+    """ "LOW-HIGH" as two numbers."""
+    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*[-:,]\s*(\d+\.?\d*)\s*", text)
+    if not found or float(found[1]) >= float(found[2]):
+        raise InputError(f"{option} cannot hold '{text}'; write a range of Å as LOW-HIGH, as in 5430-5432.5")
+    return float(found[1]), float(found[2])
+
+
+def parse_resolution(given: Resolution) -> np.ndarray | None:
+    """A checked resolving power: shape () for one, (pixels,) for each pixel, or (ranges, 3)."""
+    if given is None:
+        return None
+    try:
+        if isinstance(given, str) and ":" in given:
+            parts = [part.rpartition(":") for part in re.split(r"[,; ]+", given.strip())]
+            given = [(*parse_range(where, "--resolution"), float(power)) for where, _, power in parts]
+        values = np.array(given, float)
+        powers = values[:, 2] if values.ndim == 2 else values
+    except (ValueError, IndexError):
+        powers = np.array(np.nan)
+    if not ((powers >= RESOLUTION_RANGE[0]) & (powers <= RESOLUTION_RANGE[1])).all():
+        raise InputError(f"--resolution cannot be '{given}'; give the resolving power λ/Δλ (45000, not a FWHM), with no comma")
+    return values
+
+
+def parse_unit(given: str | None) -> str | None:
+    if given is not None and unit_named(given) is None:
+        raise InputError(f"--wave-unit cannot be '{given}'; use angstrom, nm or um")
+    return given and unit_named(given)
+
+
+def interpret(raw: Raw, name: str, resolution: Resolution, wave_unit: str | None, air: bool) -> Spectrum:
+    """Convert what a file holds. The user's options win over the file's own statements."""
+    if not _LEAST_PIXELS <= raw.wavelength.size <= MAX_PIXELS:
+        raise InputError(f"{name}: has {raw.wavelength.size} pixels; give a spectrum of {_LEAST_PIXELS} to {MAX_PIXELS:,}")
+    placed = np.isfinite(raw.wavelength) & (raw.wavelength > 0)
+    valid = valid_pixels(raw.flux, raw.error)
+    if not (placed & valid).any():
+        raise InputError(f"{name}: has no valid pixel (a finite flux with a positive error); check its columns")
+    unit, why = _unit(raw, parse_unit(wave_unit), raw.wavelength[placed], name)
+    notes = [raw.layout, f"{unit} ({why})"]
+    wavelength = raw.wavelength * _ANGSTROMS[unit]
+    if air or raw.air:
+        wavelength = air_to_vacuum(wavelength)
+    notes.append(f"{'air, converted' if air or raw.air else 'vacuum'} ({'given' if air else 'assumed' if raw.air is None else 'stated'})")
+    if raw.correction_kms is not None:
+        wavelength = wavelength * (1 + raw.correction_kms / C_KMS)
+        notes.append(f"topocentric, corrected by {raw.correction_kms:+.2f} km/s")
+    else:
+        notes.append(f"{raw.frame} (stated)" if raw.frame else "barycentric (assumed)")
+
+    power = _resolution(raw, parse_resolution(resolution), wavelength, name)
+    arrays = [wavelength, np.where(np.isfinite(raw.flux), raw.flux, 0), np.where(valid, raw.error, 0)]
+    if power is not None:
+        known = (power >= RESOLUTION_RANGE[0]) & (power <= RESOLUTION_RANGE[1])
+        if not (known & valid).any():
+            raise InputError(f"{name}: no resolution is known where it has data; give --resolution for those wavelengths")
+        if resolution is not None and not known[valid & placed].all():
+            arrays[2] = np.where(known, arrays[2], 0)
+            notes.append("pixels outside the ranges of --resolution ignored")
+        low, high = power[known & valid].min(), power[known & valid].max()
+        notes.append(f"R = {low:.0f}{f' to {high:.0f}' * bool(high > low)} ({'stated' if resolution is None else 'given'})")
+        arrays.append(power if known.all() else np.interp(np.arange(len(power)), np.flatnonzero(known), power[known]))
+    merged = merge_orders(arrays if placed.all() else [array[placed] for array in arrays], name)
+    is_topocentric = raw.frame == "topocentric" and raw.correction_kms is None
+    power = merged[3] if power is not None else None
+    return Spectrum(merged[0], merged[1], merged[2], power, name, "; ".join(notes), raw.z_qso, is_topocentric, raw.target)
+
+
+def _unit(raw: Raw, given: str | None, wavelength: np.ndarray, name: str) -> tuple[str, str]:
+    low, high = wavelength.min(), wavelength.max()
+    fitting = [unit for unit, size in _ANGSTROMS.items() if _PLAUSIBLE[0] <= low * size and high * size <= _PLAUSIBLE[1]]
+    span = f"wavelengths run from {low:g} to {high:g}"
+    if given or raw.unit:
+        if (given or raw.unit) not in fitting:
+            raise InputError(f"{name}: {span}, which cannot be {given or raw.unit}; give their true unit with --wave-unit")
+        return given or str(raw.unit), "given" if given else "stated"
+    # Beyond 2.6 µm nobody works in nm. Short of 2,600 the ultraviolet in Å looks like the infrared in nm.
+    if "angstrom" in fitting and high > 2600:
+        return "angstrom", "assumed"
+    if fitting == ["nm"] and low >= 290:
+        return "nm", "the only unit that fits"
+    raise InputError(f"{name}: {span}, in no stated unit; give --wave-unit (angstrom, nm or um)")
+
+
+def _resolution(raw: Raw, given: np.ndarray | None, wavelength: np.ndarray, name: str) -> np.ndarray | None:
+    """R at each pixel, NaN where it is unknown."""
+    if given is not None and given.ndim == 1 and len(given) != len(wavelength):
+        raise InputError(f"{name}: has {len(wavelength)} pixels but {len(given)} resolutions; give one, or one for each")
+    if given is None or given.ndim < 2:
+        chosen = raw.resolution if given is None else given
+        return None if chosen is None else np.broadcast_to(np.asarray(chosen, float), wavelength.shape)
+    power = np.full(len(wavelength), np.nan if raw.resolution is None else raw.resolution)
+    for low, high, value in given:
+        power[(wavelength >= low) & (wavelength <= high)] = value
+    return power

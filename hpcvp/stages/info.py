@@ -1,0 +1,1 @@
+def info(path, **k): return str(path)
