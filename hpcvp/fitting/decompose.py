@@ -86,13 +86,13 @@ class Decomposition:
         self._record("start", model)
         calibrated, finished = not grow, False
         while len(self.history) < _MOST_GENERATIONS and engine.effort_spent < _MOST_EFFORT and not finished:
-            children = self._try(model, self.proposer.growth(model, interlopers=False)) if grow else []
+            children = self._try(model, self.proposer.growth(model, thorough=False)) if grow else []
             if not children and not calibrated:
                 model, calibrated = engine.fit(model, _POLISH), True
                 self._failed.clear()
                 continue
             children = children or self._try(model, list(self.proposer.pruning(model)))
-            children = children or (self._try(model, self.proposer.growth(model, interlopers=True)) if grow else [])
+            children = children or (self._try(model, self.proposer.growth(model, thorough=True)) if grow else [])
             if children:
                 calibrated |= len(self.history) >= 2 or engine.alpha
                 model = self._adopt(model, children, calibrate=calibrated)
@@ -119,9 +119,6 @@ class Decomposition:
         footprints, parent, squares = engine.footprints(model.clouds), self.score(model), engine.residual**2
         for move in moves:
             if len(model.clouds) + len(move.new) - len(move.old) > MAX_CLOUDS or engine.effort_spent > _MOST_EFFORT:
-                continue
-            # A child that has realised this much here leaves too little for a rival to be worth a trial now.
-            if any(child.gain > max(move.promise, 30) and abs(child.move.at - move.at) < 3 * engine.sigma and move.kind == "nest" for child in children):
                 continue
             child = self._child(model, move, footprints, parent, squares)
             if child.gain > _LEAST_GAIN:
@@ -183,7 +180,7 @@ class Decomposition:
             rows = np.concatenate([model.clouds[child.touched], child.rows])
             halves = engine.half_widths(rows)
             self._failed = [(kind, at) for kind, at in self._failed if not (abs(at - rows[:, V]) < halves).any()]
-        if self.score(fitted) > self.score(model) + _INTERLOPER_MARGIN * (group[0].move.kind in ("remove", "merge", "identify")) - _LEAST_GAIN:
+        if self.score(fitted) > self.score(model) + _INTERLOPER_MARGIN * (group[0].move.kind in ("remove", "merge", "merge 3", "identify")) - _LEAST_GAIN:
             self._failed.append((group[0].move.kind, group[0].move.at))  # or it could be undone and redone for ever
         self._record(group[0].move.kind, fitted)
         return fitted

@@ -10,16 +10,19 @@ import numpy as np
 
 from hpcvp.fitting.engine import Engine, Model
 from hpcvp.physics.detection import lsf_filter
+from hpcvp.physics.peaks import local_peaks, prominent_peaks
 from hpcvp.physics.scene import ABSENT, COLUMN, THERMAL, B, V
 
 # Filters of these widths, in LSF σ, look for what the model lacks.
 _SCAN_WIDTHS = (1.2, 2.8, 7.0)
 # Gains in χ², before any refit, that earn a trial. Beside other clouds the refit multiplies the gain. Alone in
 # the continuum a cloud needs over 4σ, and an interloper, which has every pixel to choose from, nearly 5σ.
-_ADD_BESIDE, _ADD_ALONE, _SPLIT, _INTERLOPER = 4.5, 16.0, 3.5, 22.0
+_ADD_BESIDE, _ADD_ALONE, _SPLIT, _INTERLOPER_BESIDE, _INTERLOPER_ALONE = 3.0, 14.0, 3.5, 8.0, 20.0
 # A cloud that is this sure, as (N/σ_N)², is not tried for removal.
-_SURE = 30.0
-_FIRST_PEAK_SIGMAS, _PROMINENCE_SIGMAS = 5.0, 3.0
+_SURE = 200.0
+# No split of a cloud whose lines add up to less than this in χ² can pay for itself.
+_WORTH_SPLITTING = 150.0
+_FIRST_PEAK_SIGMAS = 5.0
 _THICKEST_GUESS = 3.0
 
 
@@ -31,13 +34,6 @@ class Move(NamedTuple):
     old: tuple[int, ...]
     new: np.ndarray
     promise: float = 0.0
-
-
-def _peaks(values: np.ndarray, threshold: np.ndarray | float, half: int) -> np.ndarray:
-    """The places above ``threshold`` that nothing within ``half`` of them exceeds."""
-    inner = values[1:-1]
-    places = np.flatnonzero((inner > values[:-2]) & (inner >= values[2:]) & (values > threshold)[1:-1]) + 1
-    return np.array([at for at in places.tolist() if values[at] >= values[max(0, at - half) : at + half + 1].max()], int)
 
 
 class Proposer:
@@ -111,15 +107,15 @@ class Proposer:
         profile = np.convolve(profile, [0.25, 0.5, 0.25], "same")
 
         rows = []
-        for peak, left, right in _prominent(profile, spread, _peaks(profile, _FIRST_PEAK_SIGMAS * spread, 2)):
+        for peak, left, right in prominent_peaks(profile, spread, _FIRST_PEAK_SIGMAS):
             half = np.flatnonzero(profile[left : right + 1] > profile[peak] / 2) + left
             near = min(max(peak - half[0], 1), max(half[-1] - peak, 1)) if left < half[0] or half[-1] < right else len(half) / 2
             b, dilution = self._shape(np.sqrt(max(((near + 0.5) * self.step / 1.177) ** 2 - self._widths[0] ** 2, 0)))
             rows.append(self._row(self.velocity[peak], b, tau[:, peak] * max(dilution, 1.3)))
         return np.array(rows).reshape(-1, engine.scene.stride)
 
-    def growth(self, model: Model, *, interlopers: bool) -> list[Move]:
-        """Additions and splits, the most promising first. With ``interlopers``, any residual may become one."""
+    def growth(self, model: Model, *, thorough: bool) -> list[Move]:
+        """Additions and splits, the most promising first. ``thorough`` adds the long shots."""
         engine, moves = self._engine, []
         response = engine.weight[: engine.pixels] * (1 - engine.depth)
         signal, information = self._filtered(-engine.residual * response, response**2, len(self._widths))
@@ -130,44 +126,75 @@ class Proposer:
         metal = np.flatnonzero(model.is_metal)
         halves = engine.half_widths(model.clouds[metal])
         under = abs(self.velocity - model.clouds[metal, V, None]) < halves[:, None]
-        for peak in _peaks(gain, np.where(under.any(axis=0), _ADD_BESIDE, _ADD_ALONE), 4):
+        for peak in local_peaks(gain, np.where(under.any(axis=0), _ADD_BESIDE, _ADD_ALONE), 4):
             b, dilution = self._shape(self._widths[width_of[peak]])
             tau = dilution * pull[width_of[peak], :, peak] / stiffness[width_of[peak], :, peak]
             moves.append(Move("add", self.velocity[peak], (), self._row(self.velocity[peak], b, tau)[None], gain[peak]))
 
         unrest = squares.sum(axis=1).max(axis=0) - (self.active.sum() - 1)
         for cloud, inside in zip(metal, under, strict=True):
-            if inside.any() and unrest[inside].max() > _SPLIT and model.evidence[cloud].sum() > 100:
-                moves += _splits(model.clouds[cloud], cloud, float(unrest[inside].max()))
+            row, promise = model.clouds[cloud], float(unrest[inside].max(initial=0))
+            thawed = self._thawed(row)
+            if thawed is not row:
+                moves.append(Move("widen", row[V], (cloud,), thawed[None], promise))
+            if model.evidence[cloud].sum() > _WORTH_SPLITTING and (thorough or promise > _SPLIT):
+                moves += _splits(thawed, cloud, promise, thorough)
 
         alone = (np.maximum(signal, 0) ** 2 / (information + 1e-30))[:, :-1]
         explained = np.zeros(engine.pixels + 1)  # what a metal cloud at each pixel would gain
-        np.maximum.at(explained, self._pixel, gain * (pull[:, 0] > 0).any(axis=0))
-        for pixel in _peaks(alone.max(axis=0), _INTERLOPER, 6):
+        np.maximum.at(explained, self._pixel.ravel(), np.tile(gain * (pull[:, 0] > 0).any(axis=0), len(self._pixel)))
+        for pixel in local_peaks(alone.max(axis=0), np.where(thorough & (engine.depth > 0.01), _INTERLOPER_BESIDE, _INTERLOPER_ALONE), 6):
             number = alone[:, pixel].argmax()
-            if interlopers or alone[number, pixel] > 1.05 * explained[max(0, pixel - 1) : pixel + 2].max():
+            if thorough or alone[number, pixel] > 1.05 * explained[max(0, pixel - 1) : pixel + 2].max():
                 (b, dilution), position = self._shape(self._widths[number]), engine.scene.position[pixel]
-                row = np.full(engine.scene.stride, ABSENT)
-                tau = min(dilution * signal[number, pixel] / information[number, pixel], _THICKEST_GUESS)
-                row[[V, B, THERMAL, -1]] = position, b, 0, np.log10(tau * b / engine.opacity[-1])
-                moves.append(Move("interloper", position, (), row[None], alone[number, pixel]))
+                row = self._interloper(position, b, dilution * signal[number, pixel] / information[number, pixel])
+                moves.append(Move("interloper", position, (), row, alone[number, pixel]))
         return sorted(moves, key=lambda move: -move.promise)
+
+    def _thawed(self, row: np.ndarray) -> np.ndarray:
+        """A narrow, saturated cloud as a wider, thinner one of about the same equivalent width; any other as it is.
+
+        Such a cloud fits a blend nearly as well as the truth does, and least squares does not find the way back.
+        """
+        tau = (10 ** row[COLUMN:] * self._engine.opacity).max() / row[B]
+        if tau < 2 * _THICKEST_GUESS or row[B] > self._engine.sigma:
+            return row
+        thawed = row.copy()
+        thawed[B] *= np.sqrt(np.log1p(tau) / np.log1p(_THICKEST_GUESS))
+        ceiling = np.log10(_THICKEST_GUESS * thawed[B] / np.maximum(self._engine.opacity, 1e-30))
+        thawed[COLUMN:] = np.minimum(row[COLUMN:], ceiling)
+        return thawed
 
     def pruning(self, model: Model) -> Iterator[Move]:
         """Removals and mergers of the clouds whose columns are in doubt, and swaps of one kind for the other."""
         engine, clouds = self._engine, model.clouds
         variance = engine.covariance()[0].diagonal()[engine.scene.head :].reshape(clouds.shape)[:, COLUMN:]
-        sureness = np.divide(1, np.log(10) ** 2 * variance, out=np.zeros_like(variance), where=variance > 0).max(axis=1)
-        halves = engine.half_widths(clouds)
-        for cloud in np.argsort(sureness).tolist():
-            if sureness[cloud] < _SURE:
-                yield Move("remove", clouds[cloud, V], (cloud,), clouds[:0])
-                apart = abs(clouds[:, V] - clouds[cloud, V]) + np.where(np.arange(len(clouds)) == cloud, np.inf, 0)
-                other = int(apart.argmin())
-                if apart[other] < 0.6 * (halves[cloud] + halves[other]) and (sureness[other], other) > (sureness[cloud], cloud):
-                    yield Move("merge", clouds[cloud, V], (cloud, other), _merged(clouds[[cloud, other]]))
+        variance = np.where(model.is_metal, variance[:, 0], variance[:, -1])
+        doubtful, halves = np.log(10) ** 2 * variance * _SURE > 1, engine.half_widths(clouds)
+        for cloud, row in enumerate(clouds):
+            if doubtful[cloud]:
+                yield Move("remove", row[V], (cloud,), clouds[:0])
+                yield from self._as_interloper(row, cloud) if model.is_metal[cloud] else ()
             if not model.is_metal[cloud]:
-                yield from self._as_metal(clouds[cloud], cloud)
+                yield from self._as_metal(row, cloud)
+        order = np.argsort(clouds[:, V]).tolist()
+        for size, kind in ((2, "merge"), (3, "merge 3")):
+            for group in zip(*(order[at:] for at in range(size)), strict=False):
+                members = list(group)
+                if doubtful[members].sum() >= size - 1 and np.ptp(clouds[members, V]) < 0.6 * (halves[group[0]] + halves[group[-1]]):
+                    yield Move(kind, clouds[members, V].mean(), group, _merged(clouds[members]))
+
+    def _interloper(self, position: float, b: float, tau: float) -> np.ndarray:
+        row = np.full((1, self._engine.scene.stride), ABSENT)
+        row[0, [V, B, THERMAL, -1]] = position, b, 0, np.log10(min(tau, _THICKEST_GUESS) * b / self._engine.opacity[-1])
+        return row
+
+    def _as_interloper(self, row: np.ndarray, cloud: int) -> Iterator[Move]:
+        """A doubtful cloud may be an unrelated line in its strongest transition."""
+        engine = self._engine
+        taus = 10 ** row[COLUMN + engine.line_ion] * engine.line_opacity / row[B]
+        if taus.max() < 1:
+            yield Move("disown", row[V], (cloud,), self._interloper(engine.line_position[taus.argmax()] + row[V], row[B], taus.max()))
 
     def _as_metal(self, row: np.ndarray, cloud: int) -> Iterator[Move]:
         """An interloper that lies where the lead ion could be may be a cloud whose other lines another hides."""
@@ -181,38 +208,28 @@ class Proposer:
                 return
 
 
-def _prominent(profile: np.ndarray, spread: np.ndarray, peaks: np.ndarray) -> Iterator[tuple[int, int, int]]:
-    """The peaks that a clear dip parts from any higher neighbour, each with the dips on its two sides."""
-    kept = peaks.tolist()
-    while True:
-        dips = [left + int(profile[left:right].argmin()) for left, right in zip(kept, kept[1:], strict=False)]
-        lower = [min(pair, key=profile.__getitem__) for pair in zip(kept, kept[1:], strict=False)]
-        rises = (profile[lower] - profile[dips]) / np.hypot(spread[lower], spread[dips]) if dips else np.empty(0)
-        if not len(rises) or rises.min() > _PROMINENCE_SIGMAS / np.sqrt(2):
-            break
-        kept.remove(lower[rises.argmin()])
-    for peak, left, right in zip(kept, [0, *dips], [*dips, len(profile) - 1], strict=False):
-        faint = np.flatnonzero(profile[left : right + 1] < 0.3 * profile[peak]) + left
-        yield peak, max([left, *faint[faint < peak]]), min([right, *faint[faint > peak]])
-
-
-def _splits(row: np.ndarray, cloud: int, promise: float) -> list[Move]:
-    """Two side by side, and a narrow one on a broad one."""
+def _splits(row: np.ndarray, cloud: int, promise: float, thorough: bool) -> list[Move]:
+    """Two side by side; or, if ``thorough``, a narrow one on a broad one, and a weak one in either wing."""
     present = row[COLUMN:] > ABSENT
-    beside, nested = np.tile(row, (2, 2, 1))
+    beside, nested, blue, red = np.tile(row, (4, 2, 1))
     beside[:, V] += np.array([-0.5, 0.5]) * row[B]
     beside[:, B] *= 0.7
     beside[:, COLUMN:] -= 0.3 * present
     nested[:, B] *= 0.6, 1.4
     nested[:, COLUMN:] -= np.array([[0.2], [0.45]]) * present
-    return [Move("split", row[V], (cloud,), beside, promise), Move("nest", row[V], (cloud,), nested, 0.5 * promise)]
+    for pair, side in ((blue, -1), (red, 1)):
+        pair[:, V] += side * np.array([-0.2, 1.2]) * row[B]
+        pair[:, B] *= 0.85, 0.6
+        pair[:, COLUMN:] -= np.array([[0.1], [0.8]]) * present
+    pairs = {"split": beside} | ({"nest": nested, "blue wing": blue, "red wing": red} if thorough else {})
+    return [Move(kind, row[V], (cloud,), pair, promise) for kind, pair in pairs.items()]
 
 
-def _merged(pair: np.ndarray) -> np.ndarray:
-    """One cloud with the column, centre and spread of two."""
-    columns = np.where(pair[:, COLUMN:] > ABSENT, 10 ** pair[:, COLUMN:], 0)
+def _merged(rows: np.ndarray) -> np.ndarray:
+    """One cloud with the column, centre and spread of several."""
+    columns = np.where(rows[:, COLUMN:] > ABSENT, 10 ** rows[:, COLUMN:], 0)
     share = columns.sum(axis=1) / columns.sum()
-    row = share @ pair
-    row[B] = np.sqrt(share @ (pair[:, B] ** 2 + 2 * (pair[:, V] - row[V]) ** 2))
+    row = share @ rows
+    row[B] = np.sqrt(share @ (rows[:, B] ** 2 + 2 * (rows[:, V] - row[V]) ** 2))
     row[COLUMN:] = np.log10(columns.sum(axis=0), out=np.full(columns.shape[1], ABSENT), where=columns.sum(axis=0) > 0)
     return row[None]

@@ -19,7 +19,7 @@ Piece = TypeVar("Piece")
 def gather_catalogue(
     team: Team, output: Output, types: Mapping[str, np.dtype], pieces: Sequence[Piece], work: Callable[[Piece], Tables], title: str
 ) -> None:
-    """Do the ``pieces`` that no earlier run finished, and publish the catalogue. Collective.
+    """Do the ``pieces`` that no earlier run finished, and write ``output.result``. Collective.
 
     Only rank 0 needs ``pieces``. It appends each piece as soon as all before it are in, so it holds one at a time.
     """
@@ -46,4 +46,3 @@ def gather_catalogue(
         todo = (numbered for numbered in enumerate(pieces) if numbered[0] not in finished)
         share_out(team, todo, lambda numbered: journal.append(numbered[0], work(numbered[1])), collect)
         drain()
-    output.publish()

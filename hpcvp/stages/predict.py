@@ -61,6 +61,7 @@ def predict(
             size = _PIECE_PIXELS[method] // len(data.velocity)
             pieces = [(start, min(start + size, len(data))) for start in range(0, len(data), size)]
             gather_catalogue(team, output, predict_tables(data.id_type), pieces, measure.piece, "predict (pieces)")
+            output.publish()
     return output.path
 
 

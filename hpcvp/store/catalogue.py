@@ -10,6 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from hpcvp import flags
 from hpcvp.errors import InputError
 from hpcvp.store.journal import Tables
 from hpcvp.store.schema import unit_of
@@ -28,20 +29,23 @@ def write_catalogue(path: Path, stamp: Mapping[str, Any], types: Mapping[str, np
         datasets = {name: _create_table(file, name, dtype) for name, dtype in types.items()}
         waiting: list[Tables] = []
         systems = size = 0
+        flag_counts = np.zeros(len(flags.MEANINGS), int)  # by bit, so that a summary need not read the tables
 
         def flush() -> None:
             for name, dataset in datasets.items():
                 parts = [piece[name] for piece in waiting if len(piece[name])]
                 if parts:
-                    rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
+                    rows = parts[0] if len(parts) == 1 else stacked(parts, parts[0].dtype)
                     dataset.resize(len(dataset) + len(rows), axis=0)
                     dataset[-len(rows) :] = rows
             waiting.clear()
 
         def append(piece: Tables) -> None:
             nonlocal systems, size
-            systems = renumber(piece, systems)
+            systems = _renumber(piece, systems)
             waiting.append(piece)
+            values, counts = np.unique(piece["systems"]["flags"], return_counts=True)
+            flag_counts[:] += counts @ (values[:, None] >> np.arange(len(flag_counts)) & 1)
             size += sum(rows.nbytes for rows in piece.values())
             if size > _BUFFER_BYTES:
                 size = 0
@@ -49,14 +53,37 @@ def write_catalogue(path: Path, stamp: Mapping[str, Any], types: Mapping[str, np
 
         yield append
         flush()
+        file.attrs["flag_counts"] = flag_counts
 
 
-def renumber(piece: Tables, before: int) -> int:
+def _renumber(piece: Tables, before: int) -> int:
     """Count a piece's systems from ``before``, and return the number after its last."""
     for rows in piece.values():
         if "system" in (rows.dtype.names or ()):
             rows["system"] += before
     return before + len(piece["systems"])
+
+
+def join(pieces: list[Tables], types: Mapping[str, np.dtype]) -> Tables:
+    """Several pieces as one."""
+    systems = 0
+    for piece in pieces:
+        systems = _renumber(piece, systems)
+    return {name: stacked([piece[name] for piece in pieces], dtype) for name, dtype in types.items()}
+
+
+def stacked(parts: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """Tables of one type end to end, joined as bytes: NumPy would compare their fields one by one."""
+    return np.frombuffer(bytearray().join(part.tobytes() for part in parts), dtype)
+
+
+def from_columns(dtype: np.dtype, parts: list[dict[str, Any]]) -> np.ndarray:
+    """A table from parts that each give every column, as an array or as one value."""
+    tables = [np.empty(max(np.size(part[name]) for name in dtype.names or () if not isinstance(part[name], bytes)), dtype) for part in parts]
+    for table, part in zip(tables, parts, strict=True):
+        for name in dtype.names or ():
+            table[name] = part[name]
+    return stacked(tables, dtype)
 
 
 def _create_table(file: h5py.File, name: str, dtype: np.dtype) -> h5py.Dataset:

@@ -1,0 +1,1 @@
+"""Metrics, figures, pages and printed tables."""

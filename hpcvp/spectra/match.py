@@ -1,0 +1,123 @@
+"""The odds that a feature is the strong member of a doublet, and not two unrelated lines or a line and noise.
+
+Voigt profiles of any number of clouds obey F_strong ≤ F_weak ≤ F_strong^(1/r) in every pixel, where r is the
+ratio of f·λ: the upper end when resolved, and towards the lower when narrow cores saturate. Each peak of the
+feature is tested against that band, and for its position. A peak that fails may be a blend, so it counts
+against the feature only a little, and a black or partly blended absorber passes on its other peaks and edges.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from hpcvp.physics.atomic import Transition
+from hpcvp.physics.detection import RED_SIGMA
+from hpcvp.physics.peaks import prominent_peaks
+from hpcvp.spectra.features import Features
+
+# Depths agree to this share, and to this much of the continuum, however good the data.
+_DEPTH_SLACK, _CONTINUUM_SLACK = 0.05, 0.004
+# Positions agree to this many km/s, plus this share of the feature's width.
+_SHIFT_SLACK_KMS, _SHIFT_SLACK_SHARE = 0.4, 0.06
+# A line can hide a saturated core once its equivalent width passes about this, in km/s.
+_SATURATION_KMS = 7.0
+# The share of unrelated lines whose strength and width would pass for the partner.
+_LOOKALIKES = 0.12
+# The likelihood of a peak that does not match, for a true doublet, relative to an unrelated line.
+_BLEND = 0.3
+_NOISE_OCCAM = 1.5
+_SUPPORT, _SUPPORT_SIGMAS = 2.5, 4.0
+
+
+class Peak(NamedTuple):
+    """A peak of a candidate: its extent and centre as c·ln(1 + z), and its log likelihood ratio."""
+
+    low: float
+    centre: float
+    high: float
+    evidence: float
+
+
+class Candidate(NamedTuple):
+    """A feature that may be a doublet's strong member. Velocities are c·ln(1 + z)."""
+
+    strong: Transition
+    weak: Transition
+    low: float
+    high: float
+    deepest: float
+    peaks: list[Peak]
+    prior: float  # log odds before the match, with any support from other ions
+
+
+def examine(features: Features, first: int, stop: int, strong: Transition, weak: Transition, supporters: list[Transition]) -> Candidate:
+    """Test the absorbing region [first, stop) as the ``strong`` member of a doublet."""
+    pad = math.ceil(features.sigma_pixels) + 1
+    part = slice(max(first - pad, 0), stop + pad)
+    position, gap = features.position[part], weak.position - strong.position
+    depth, noise = features.depth[part], features.noise[part]
+    partner, partner_noise = features.at(features.depth, position + gap, 0), features.at(features.noise, position + gap, 1e3)
+    ratio = strong.strength / weak.strength
+
+    def partner_band(depth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        resolved = 1 - np.maximum(1 - depth, np.minimum(2 * noise + 0.03, 0.3)) ** (1 / ratio)
+        hidden = np.clip(depth.max() * 3.5 * features.sigma / _SATURATION_KMS, 0.1, 1)
+        return resolved, resolved + (depth - resolved) * hidden
+
+    least, most = partner_band(depth)
+    # In an absorber wider than the doublet, each member lies under the other member of another cloud.
+    lookalikes = _LOOKALIKES
+    if features.at(features.ratio, position + 2 * gap, 0).max() > RED_SIGMA + 1:
+        beyond = np.clip(features.at(features.depth, position + 2 * gap, 0), 0, 1)
+        most, lookalikes = 1 - (1 - most) * (1 - beyond) ** ratio, 2 * lookalikes
+    if features.at(features.ratio, position - gap, 0).max() > RED_SIGMA + 2:
+        before = np.clip(features.at(features.depth, position - gap, 0), 0, 0.95)
+        least, lookalikes = np.minimum(least, partner_band(np.maximum(1 - (1 - depth) / (1 - before), 0))[0]), 2 * lookalikes
+    variance = partner_noise**2 + (0.75 * noise) ** 2 + (_DEPTH_SLACK * depth) ** 2 + _CONTINUUM_SLACK**2
+    expected = np.clip(partner, np.minimum(least, most), np.maximum(least, most))
+    misfit = (partner - expected) ** 2 / variance
+    gain = (partner**2 - (partner - expected) ** 2) / (partner_noise**2 + _CONTINUUM_SLACK**2)
+    pixels_per_value = max(1.0, 3.5 * features.sigma_pixels)  # the smoothing has correlated them
+
+    low, high = features.position[first] - strong.position, features.position[stop - 1] - strong.position
+    middle = (position[0] + position[-1] + gap) / 2
+    own = sum(features.lines_between(line.position + low - 250, line.position + high + 250) for line in (strong, weak))
+    crowd = max(features.lines_between(middle - features.crowd_kms, middle + features.crowd_kms) - own, 0) + 2
+    peaks, found = [], list(prominent_peaks(depth, noise, 4.0)) or [(int(depth.argmax()), 0, len(depth) - 1)]
+    for top, left, right in found:
+        inside = slice(left, right + 1) if len(found) > 1 and right > left + 1 else slice(None)
+        shift, error = _shift(position[inside], (least + most)[inside] / 2, partner[inside], variance[inside])
+        error = math.hypot(error * math.sqrt(pixels_per_value), _SHIFT_SLACK_KMS + _SHIFT_SLACK_SHARE * (position[right] - position[left]) / 2)
+        values = len(misfit[inside]) / pixels_per_value
+        match = math.exp(-0.5 * max(misfit[inside].sum() / pixels_per_value - values, 0) - 0.5 * (shift / error) ** 2)
+        by_noise = _NOISE_OCCAM * math.exp(-0.5 * max(gain[inside].sum() / pixels_per_value * 1.4, 0))
+        by_chance = crowd / (2 * features.crowd_kms) * lookalikes * 2.5 * min(error, position[right] - position[left] + features.sigma)
+        evidence = math.log(match / (by_noise + by_chance) + _BLEND)
+        peaks.append(Peak(*(position[[left, top, right]] - strong.position), evidence))
+
+    top = int(depth.argmax())
+    support = sum(_supports(features, position + line.position - strong.position, depth, top) for line in supporters)
+    return Candidate(strong, weak, low, high, float(depth[top]), peaks, math.log(0.7 / crowd) + _SUPPORT * min(support, 2))
+
+
+def _shift(position: np.ndarray, template: np.ndarray, seen: np.ndarray, variance: np.ndarray) -> tuple[float, float]:
+    """How far ``seen`` lies from ``template``, by fitting it and its slope, with the error for independent pixels."""
+    slope = np.zeros(len(template))
+    slope[1:-1] = (template[2:] - template[:-2]) / (position[2:] - position[:-2])
+    basis = np.array([template, -slope]) / np.sqrt(variance)
+    (tt, ts), (_, ss) = (basis @ basis.T).tolist()
+    on_template, on_slope = (basis @ (seen / np.sqrt(variance))).tolist()
+    determinant = tt * ss - ts * ts
+    amplitude = (ss * on_template - ts * on_slope) / determinant if determinant > 0 else 0
+    if amplitude <= 0.1:
+        return 0.0, 1e3
+    return (tt * on_slope - ts * on_template) / determinant / amplitude, math.sqrt(tt / determinant) / amplitude
+
+
+def _supports(features: Features, position: np.ndarray, depth: np.ndarray, top: int) -> bool:
+    """Whether another ion's line, at ``position``, peaks where the feature is near its deepest, and is no deeper."""
+    if features.at(features.ratio, position[top : top + 1], 0)[0] < _SUPPORT_SIGMAS:
+        return False
+    other = features.at(features.depth, position, 0)
+    return bool(depth[other.argmax()] > 0.8 * depth[top] and other.max() < 1.2 * depth[top] and max(other[0], other[-1]) < 0.6 * other.max())

@@ -1,0 +1,162 @@
+"""Finding absorbers, with or without a redshift to look at.
+
+Candidates are accepted best first. Each accepted one claims the places where its other lines fall, and a later
+candidate that needs those places loses its evidence, so that FeII or SiII does not come back as a false doublet.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hpcvp.physics.atomic import C_KMS, COMPANIONS, AtomicTable, Transition
+from hpcvp.physics.detection import RED_SIGMA, absorbing_regions
+from hpcvp.spectra.features import Features
+from hpcvp.spectra.match import Candidate, examine
+from hpcvp.spectra.path import path_steps, searchable, searched
+
+#: Features this close in km/s are one absorber, and a given redshift selects what lies this close to it.
+LINK_KMS, SELECT_KMS = 500.0, 150.0
+# A feature is accepted at odds of 3 to 1. Beside an accepted one of its own ion, or at the redshift of another
+# ion's, it is this many e-folds likelier from the start.
+_ACCEPT, _LINKED, _COINCIDENT = math.log(3), 2.5, 2.0
+# What a peak loses when one of its members lies in a place that another absorber has claimed.
+_CLAIMED = 5.5
+# Always searched, asked for or not, so that their lines are claimed: each ion's lines, by rank in strength.
+_ANCHORS = (("MgII", 0, 1), ("CIV", 0, 1), ("FeII", 0, 2), ("FeII", 1, 3), ("SiIV", 0, 1))
+# These show only where the lead ion is nearly black, and so claim nothing elsewhere. Nor do any ion's weak lines.
+_RARE_IONS, _WEAK_LINE, _NEARLY_BLACK = {"MnII", "CaII", "TiII", "CrII", "NiII", "ZnII"}, 0.08, 0.75
+_FURTHEST_LINK_KMS = 3000.0
+
+
+class Absorber(NamedTuple):
+    """Where a lead ion absorbs: rows of (low, high) in c·ln(1 + z). No rows means that nothing was found."""
+
+    ion: str
+    ranges: np.ndarray
+    confidence: float
+    centre: float  # c·ln(1 + z) of its strongest feature, or of the redshift that was asked for
+    is_detected: bool = True
+
+
+class Search:
+    """The search of one sightline."""
+
+    def __init__(self, features: Features, table: AtomicTable, z_qso: float | None) -> None:
+        self._features, self._table, self._z_qso = features, table, z_qso
+
+    def blind(self, ions: Sequence[str]) -> tuple[list[Absorber], dict[str, np.ndarray]]:
+        """The absorbers of each lead ion, and the steps of the path searched for it."""
+        features, table = self._features, self._table
+        usable, candidates, paths = searchable(features, self._z_qso), [], {}
+        for ion, first, second in dict.fromkeys([*((ion, 0, 1) for ion in ions), *_ANCHORS]):
+            strong, weak = table.ions[ion][first], table.ions[ion][second]
+            regions = self._with_partner(features.regions, strong, weak)
+            if ion in ions and ion not in paths or len(regions):
+                pixels = searched(features, usable, strong, weak, self._z_qso)
+                if ion in ions and ion not in paths:
+                    paths[ion] = path_steps(features, pixels, strong)
+                candidates += [self._examine(*region, strong, weak) for region in regions.tolist() if pixels[slice(*region)].mean() > 0.5]
+        accepted = self._accept(candidates, [])
+        return [absorber for ion in ions for absorber in self._group(ion, accepted, candidates)], paths
+
+    def at(self, z: float, ion: str) -> Absorber | None:
+        """The absorber of ``ion`` at about this redshift, or None if no line of it is covered there."""
+        features, centre = self._features, C_KMS * math.log1p(z)
+        near = np.linspace(centre - SELECT_KMS, centre + SELECT_KMS, 31)
+        lines = [line for line in self._table.ions[ion] if features.at(features.covered, line.position + near, 0).mean() > 0.3]
+        if not lines:
+            return None
+        strong, weak = lines[0], lines[min(1, len(lines) - 1)]
+        part = features.spectrum.between(*(strong.position + centre + np.array([-1, 1]) * _FURTHEST_LINK_KMS))
+        ends = features.position[features.regions - (0, 1)] - strong.position - centre
+        regions = self._with_partner(features.regions[(abs(ends) < _FURTHEST_LINK_KMS).any(axis=1)], strong, weak)
+        candidates = [self._examine(*region, strong, weak) for region in regions.tolist()] if strong is not weak else []
+
+        def is_near(low: float, high: float) -> bool:
+            return low < centre + SELECT_KMS and high > centre - SELECT_KMS
+
+        chosen = [candidate for candidate in candidates if is_near(candidate.low, candidate.high)]
+        if chosen:
+            best = max(chosen, key=lambda candidate: self._odds(candidate, []))
+            accepted = self._accept([other for other in candidates if other is not best], [(best, self._odds(best, []))])
+            return next(group for group in self._group(ion, accepted, candidates) if (group.ranges[:, 0] == best.low).any())
+        # No doublet by the 5σ/3σ rule, but the user's redshift is evidence too: fit what the strong line shows.
+        faint = absorbing_regions(features.ratio[part], 4.0) + part.start
+        ranges = np.array([row for row in features.position[faint - (0, 1)] - strong.position if is_near(*row)]).reshape(-1, 2)
+        return Absorber(ion, ranges, math.nan, float(ranges.mean()) if len(ranges) else centre, strong is weak and len(ranges) > 0)
+
+    def _with_partner(self, regions: np.ndarray, strong: Transition, weak: Transition) -> np.ndarray:
+        """The regions inside which the ``weak`` member reaches 3σ."""
+        features = self._features
+        places = features.position.searchsorted(features.position[regions - (0, 1)] + (weak.position - strong.position)) + (-1, 1)
+        return regions[[first >= 0 and first < stop - 1 and features.ratio[first:stop].max() >= RED_SIGMA for first, stop in places.tolist()]]
+
+    def _examine(self, first: int, stop: int, strong: Transition, weak: Transition) -> Candidate:
+        ions = self._table.ions
+        supporters = [line for ion in COMPANIONS.get(strong.ion, ())[:2] if ion not in _RARE_IONS for line in ions[ion][:2] if ion != "MgI" or line is ions[ion][0]]
+        return examine(self._features, first, stop, strong, weak, supporters)
+
+    def _claims(self, candidate: Candidate) -> np.ndarray:
+        """Rows of (low, high, the claimant's velocity) for the positions of all the lines that may go with it."""
+        strong = candidate.deepest > _NEARLY_BLACK
+        places = [
+            line.position
+            for ion, lines in self._table.ions.items()
+            for line in lines
+            if strong or (ion not in _RARE_IONS and line.strength > _WEAK_LINE * lines[0].strength)
+        ]
+        return np.add.outer(places, [candidate.low, candidate.high, 0]) * (1, 1, 0) + (0, 0, (candidate.low + candidate.high) / 2)
+
+    def _odds(self, candidate: Candidate, accepted: list[tuple[Candidate, float]], claims: np.ndarray | None = None) -> float:
+        odds, bonus = candidate.prior, 0.0
+        for other, _ in accepted:
+            apart = max(other.low - candidate.high, candidate.low - other.high)
+            same = other.strong.ion == candidate.strong.ion
+            bonus = max(bonus, _LINKED * (same and apart < LINK_KMS), _COINCIDENT * (apart < SELECT_KMS))
+        for peak in candidate.peaks:
+            lost = 0
+            if claims is not None:
+                # An absorber's claims do not count against its own other ions.
+                foreign = claims[abs(claims[:, 2] - peak.centre) > min(LINK_KMS, 0.6 * abs(candidate.weak.position - candidate.strong.position))]
+                for line in (candidate.strong, candidate.weak):
+                    lost += bool(((foreign[:, 0] < line.position + peak.centre) & (line.position + peak.centre < foreign[:, 1])).any())
+            odds += max(peak.evidence - lost * _CLAIMED, min(peak.evidence, -0.5)) if lost < 2 else -1
+        return odds + bonus
+
+    def _accept(self, candidates: list[Candidate], accepted: list[tuple[Candidate, float]]) -> list[tuple[Candidate, float]]:
+        claims = np.concatenate([np.empty((0, 3)), *(self._claims(candidate) for candidate, _ in accepted)])
+        waiting = [candidate for candidate in candidates if self._odds(candidate, []) + _LINKED > _ACCEPT]
+        waiting.sort(key=lambda candidate: -self._odds(candidate, []))
+        while True:  # until a pass accepts nothing: an acceptance can lift a neighbour that was passed over
+            left = []
+            for candidate in waiting:
+                odds = self._odds(candidate, accepted, claims)
+                if odds > _ACCEPT:
+                    accepted.append((candidate, odds))
+                    claims = np.concatenate([claims, self._claims(candidate)])
+                else:
+                    left.append(candidate)
+            if len(left) == len(waiting):
+                return accepted
+            waiting = left
+
+    def _group(self, ion: str, accepted: list[tuple[Candidate, float]], candidates: list[Candidate]) -> list[Absorber]:
+        """Join an ion's accepted features into absorbers."""
+        groups: list[list[tuple[Candidate, float]]] = []
+        for feature in sorted((pair for pair in accepted if pair[0].strong.ion == ion), key=lambda pair: pair[0].low):
+            if groups and feature[0].low - max(other.high for other, _ in groups[-1]) < LINK_KMS:
+                groups[-1].append(feature)
+            else:
+                groups.append([feature])
+        absorbers = []
+        for group in groups:
+            best, odds = max(group, key=lambda pair: pair[1])
+            low, high = group[0][0].low, max(other.high for other, _ in group)
+            # Features close by that failed the match may be blended clouds. The fit decides.
+            close = [other for other in candidates if other.strong.ion == ion and other.low < high + SELECT_KMS and other.high > low - SELECT_KMS]
+            ranges = np.unique([(other.low, other.high) for other in close + [other for other, _ in group]], axis=0)
+            centre = max(best.peaks, key=lambda peak: peak.evidence).centre
+            absorbers.append(Absorber(ion, ranges, 1 / (1 + math.exp(-max(odds, -50))), centre))
+        return absorbers

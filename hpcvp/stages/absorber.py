@@ -1,0 +1,137 @@
+"""One absorber: the network proposes, least squares refines, the criterion decides, and rows come out."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hpcvp import flags
+from hpcvp.errors import InputError, suggest
+from hpcvp.fitting.criteria import CRITERIA
+from hpcvp.fitting.decompose import Decomposition
+from hpcvp.fitting.engine import MAX_CLOUDS, Engine, Model
+from hpcvp.fitting.measure import Measurement, Row, measure
+from hpcvp.fitting.solver import Effort
+from hpcvp.network.inference import Predictor
+from hpcvp.physics.atomic import C_KMS, COMPANIONS, HIGH_IONS, INTERLOPER, UNKNOWN, atomic_table
+from hpcvp.physics.instrument import lsf_sigma_kms
+from hpcvp.physics.rebin import rebin
+from hpcvp.physics.scene import COLUMN, B, V
+from hpcvp.spectra import cutout
+from hpcvp.spectra.path import NEAR_QUASAR_KMS
+from hpcvp.spectra.search import Absorber
+from hpcvp.stages.expert import starting_rows
+from hpcvp.stages.sightline import Prepared
+from hpcvp.store.clouds import Cloud
+from hpcvp.store.model import open_model
+
+#: A found absorber below this confidence is flagged doubtful.
+SURE = 0.95
+_CHOICES = {"criterion": CRITERIA, "start": ("network", "residuals"), "widths": ("auto", "turbulent", "thermal", "both")}
+# The network is asked about a cloud with no neighbour within this many km/s, at resolutions within this factor of its own.
+_ISOLATED_KMS, _SIMILAR_RESOLUTION = 40.0, 2.0
+Rows = dict[str, list[Row]]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How absorbers are fitted. See ``fit``."""
+
+    criterion: str = "spic-h"
+    start: str = "network"
+    widths: str = "auto"
+    companions: bool = True
+    alpha: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise InputError(f"--{name} cannot be '{getattr(self, name)}'; {suggest(getattr(self, name), choices)}")
+        if self.seed < 0:
+            raise InputError(f"--seed cannot be {self.seed}; give 0 or more")
+
+
+def fit_absorber(prepared: Prepared, absorber: Absorber, settings: Settings, listed: Sequence[Cloud] = ()) -> tuple[Rows, dict[str, np.ndarray]]:
+    """An absorber's rows of each table, and its pixels. ``listed`` clouds are refitted, with none added or removed."""
+    others = [cloud.ion for cloud in listed if cloud.ion != UNKNOWN] or COMPANIONS.get(absorber.ion, ()) * settings.companions
+    wanted = list(dict.fromkeys([absorber.ion, *others]))
+    observations, offsets, left_out = prepared.observe(absorber, wanted, needs_q=settings.alpha)
+    covered = {line.ion for seen in observations for line in seen.stretch.lines}
+    if absorber.ion not in covered:
+        row = {"ion": absorber.ion, "z": math.expm1(absorber.centre / C_KMS), "flags": flags.NO_DATA}
+        return {"systems": [row], "components": [row]}, {}
+    ions, (low, high), margin = [ion for ion in wanted if ion in covered], cutout.extent(absorber), cutout.margin_kms(prepared.whole)
+    widths = settings.widths if settings.widths != "auto" else "both" if absorber.ion in HIGH_IONS else "turbulent"
+    engine = Engine(observations, ions, (low - margin / 2, high + margin / 2), widths=widths, alpha=settings.alpha)
+    history, free = [], None
+    if listed:
+        rows, free = starting_rows(listed, engine, absorber.centre)
+        if len(rows) > MAX_CLOUDS:
+            raise InputError(f"--components lists {len(rows)} clouds in one absorber; fit at most {MAX_CLOUDS} at a time")
+        model = engine.fit(Model(np.zeros(engine.scene.head), rows), Effort(300, 0.01), free=free)
+    else:
+        search = Decomposition(engine, settings.criterion)
+        first = search.proposer.first_clouds()
+        model, history = search.run(network_start(engine, first) if settings.start == "network" else first), search.history
+    result = measure(engine, model, criterion=settings.criterion, seed=settings.seed, free=free)
+
+    near = prepared.z_qso is not None and absorber.centre > C_KMS * math.log1p(prepared.z_qso) - NEAR_QUASAR_KMS
+    result.system["flags"] |= flags.NEAR_QUASAR * near | flags.FILE_LEFT_OUT * left_out | flags.NOT_DETECTED * (not absorber.is_detected)
+    result.system["flags"] |= flags.DOUBTFUL * (absorber.confidence < SURE)
+    return _in_observed_frame(result, absorber, offsets) | {"generations": [{"generation": number, **step._asdict()} for number, step in enumerate(history)]}, {
+        "wavelength": np.exp((result.pixels["position"] + absorber.centre) / C_KMS),
+        **result.pixels,
+    }
+
+
+def _in_observed_frame(result: Measurement, absorber: Absorber, offsets: dict[int, float]) -> Rows:
+    """Redshifts for velocities, and velocities about the absorber's own redshift."""
+    middle = result.system["v"]
+    for row in result.components:
+        place = absorber.centre + row.get("v", middle)
+        if row["ion"] == UNKNOWN:  # it has a wavelength, the z of Lyα there, and a velocity beside the nearest line
+            row["wavelength"], place = math.exp(place / C_KMS), place - INTERLOPER.position
+            origin = middle + min((line["transition"].position for line in result.lines), key=lambda line: abs(line - row["v"]), default=row["v"])
+        else:
+            origin = middle
+        row |= {"z": math.expm1(place / C_KMS)} | {name: row[name] - origin for name in ("v", "v_lo", "v_hi") if name in row}
+    for row in result.segments:
+        row["offset"] = offsets[row["file"]]
+    system = result.system | {"ion": absorber.ion, "z": math.expm1((absorber.centre + middle) / C_KMS), "confidence": absorber.confidence}
+    lines = [row | vars(row["transition"]) | {"line": row["transition"].name} for row in result.lines]
+    return {"systems": [system], "components": result.components, "totals": result.totals, "lines": lines, "segments": result.segments}
+
+
+@functools.cache
+def _shipped_network() -> tuple[Any, Predictor]:
+    model = open_model()
+    return model, Predictor(model.graph, model.recipe, model.velocity, model.path)
+
+
+def network_start(engine: Engine, clouds: np.ndarray) -> np.ndarray:
+    """``clouds``, with the network's v, b and log N for each isolated one that it can know."""
+    own = np.flatnonzero(engine.line_ion == 0)
+    pair = list({engine.lines[line]: line for line in own[np.argsort(-engine.line_opacity[own], kind="stable")][::-1]}.values())[::-1][:2]
+    apart = abs(clouds[:, V, None] - clouds[:, V]) + np.diag(np.full(len(clouds), np.inf))
+    isolated = np.flatnonzero(apart.min(axis=1, initial=np.inf) > _ISOLATED_KMS)
+    if len(pair) < 2 or not len(isolated) or engine.is_unresolved:
+        return clouds
+    model, network = _shipped_network()
+    sharpness = engine.sigma / float(lsf_sigma_kms(model.recipe.instrument.resolution))
+    if not 1 / _SIMILAR_RESOLUTION < sharpness < _SIMILAR_RESOLUTION or not 1.8 < engine.line_opacity[pair[0]] / engine.line_opacity[pair[1]] < 2.2:
+        return clouds
+    pixels = np.empty((2, len(isolated), 2, len(model.velocity)), np.float32)
+    for row, cloud in enumerate(isolated):
+        for member, line in enumerate(pair):
+            seen = engine.observations[engine.line_segment[line]]
+            pixels[:, row, member] = rebin(seen.stretch.position - engine.line_position[line] - clouds[cloud, V], seen.flux, seen.error, model.velocity)
+    v, logn, b = network(model.velocity, *pixels)[:, :, 0].T
+    known = np.isfinite(logn) & (b < 0.9 * model.recipe.prior.b[1])  # at its prior's edge the line may be any width
+    logn += math.log10(atomic_table().doublet(model.recipe.ion)[0].strength / engine.lines[pair[0]].strength)
+    clouds, chosen = clouds.copy(), isolated[known]
+    clouds[chosen, V], clouds[chosen, B], clouds[chosen, COLUMN] = clouds[chosen, V] + v[known], b[known], logn[known]
+    return clouds

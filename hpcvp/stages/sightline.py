@@ -1,0 +1,97 @@
+"""One sightline made ready: its files normalised and aligned, and its absorbers found."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from hpcvp.errors import InputError
+from hpcvp.physics.atomic import C_KMS, AtomicTable
+from hpcvp.physics.scene import Observation
+from hpcvp.spectra import align, cutout
+from hpcvp.spectra.features import Features
+from hpcvp.spectra.normalise import normalise
+from hpcvp.spectra.search import Absorber, Search
+from hpcvp.spectra.spectrum import Spectrum
+from hpcvp.stages.inputs import Sightline
+
+SEARCHED_IONS = ("MgII", "CIV")
+_AIR_KMS = 83.0
+
+
+class Prepared:
+    """``files`` are the usable ones, by their number in the input, and ``whole`` is their sum. ``notes`` are for the user."""
+
+    def __init__(self, sightline: Sightline, spectra: Sequence[Spectrum], table: AtomicTable) -> None:
+        self.sightline, self.table, self.notes = sightline, table, list[str]()
+        self.z_qso = next((z for z in (sightline.z_qso, *(spectrum.z_qso for spectrum in spectra)) if z is not None), None)
+        joint = [number for number, spectrum in enumerate(spectra) if not spectrum.is_topocentric] or [0]
+        for number in sorted(set(range(len(spectra))) - set(joint)):
+            self.notes.append(f"{spectra[number].name}: left out, being topocentric with no correction; give its velocity_offset in a manifest")
+        self.has_left_out = len(joint) < len(spectra)
+        self.files = {number: Features(normalise(spectra[number])) for number in joint}
+        self.offsets, self.whole, self._aligned = dict.fromkeys(joint, 0.0), self.files[joint[0]], {joint[0]}
+        for number in joint[1:]:
+            offset = align.overlap_offset(self.whole, self.files[number])
+            if offset is not None:
+                self._aligned.add(number)
+                self.files[number], self.offsets[number] = self._moved(self.files[number], offset), offset
+            self.whole = Features(align.combine(self.whole.spectrum, self.files[number].spectrum))
+
+    def _moved(self, features: Features, offset: float) -> Features:
+        if not offset:
+            return features
+        hint = "; one of the files is probably in air" if abs(abs(offset) - _AIR_KMS) < 5 else ""
+        self.notes.append(f"{features.spectrum.name}: moved by {offset:+.0f} km/s to match the first file{hint}")
+        return Features(features.spectrum.shifted(offset))
+
+    @functools.cached_property
+    def found(self) -> tuple[list[Absorber], dict[str, np.ndarray]]:
+        """The absorbers in order of redshift, and the path that a blind search covered for each ion."""
+        search = Search(self.whole, self.table, self.z_qso)
+        if not self.sightline.redshifts:
+            absorbers, paths = search.blind(self.sightline.ions or SEARCHED_IONS)
+            return sorted(absorbers, key=lambda absorber: absorber.centre), paths
+        absorbers, uncovered = [], []
+        for z, ion in self.sightline.redshifts:
+            absorber = search.at(z, ion)
+            if absorber is None:
+                wavelength = self.table.ions[ion][0].wavelength * (1 + z)
+                uncovered.append(f"no data for {ion} at z = {z:g} ({wavelength:.0f} Å)")
+                absorber = Absorber(ion, np.empty((0, 2)), np.nan, C_KMS * np.log1p(z), False)
+            if not any(other.ion == ion and _overlap(other, absorber) for other in absorbers):
+                absorbers.append(absorber)
+        if len(uncovered) == len(self.sightline.redshifts):
+            low, high = np.exp(self.whole.position[self.whole.covered][[0, -1]] / C_KMS)
+            raise InputError(f"{self.sightline.source}: covers {low:.0f} to {high:.0f} Å, with {uncovered[0]}; check --z, --ion and --wave-unit")
+        self.notes += uncovered
+        return sorted(absorbers, key=lambda absorber: absorber.centre), {}
+
+    def observe(self, absorber: Absorber, ions: Sequence[str], *, needs_q: bool) -> tuple[list[Observation], dict[int, float], bool]:
+        """The absorber's pixels from every sound file, the offset given to each file, and whether any was left out.
+
+        The first file that shows the lead ion sets the velocity scale.
+        """
+        lines = {number: cutout.covered_lines(features, absorber, ions, self.table, self.z_qso) for number, features in self.files.items()}
+        lines = {number: [line for line in found if not (needs_q and np.isnan(line.q))] for number, found in lines.items()}
+        order = sorted((number for number in lines if lines[number]), key=lambda number: lines[number][0].ion != absorber.ion)
+        observations: list[Observation] = []
+        offsets, left_out, templates = dict(self.offsets), self.has_left_out, []
+        for number in order if order and lines[order[0]][0].ion == absorber.ion else ():
+            features, place = self.files[number], lines[number][0].position + absorber.centre
+            if templates and not {number, order[0]} <= self._aligned:
+                offset = align.absorber_offset(templates, features, place, *cutout.extent(absorber))
+                if np.isnan(offset):
+                    self.notes.append(f"{features.spectrum.name}: left out, as no one shift aligns it with the others; check its wavelengths")
+                    left_out = True
+                    continue
+                features, offsets[number] = self._moved(features, offset), offsets[number] + offset
+            templates.append((features, place))
+            observations += cutout.cut_out(features, absorber, lines[number], ions, self.table, number, cutout.margin_kms(self.whole))
+        return observations, offsets, left_out
+
+
+def _overlap(one: Absorber, other: Absorber) -> bool:
+    if not len(one.ranges) or not len(other.ranges):
+        return one.centre == other.centre
+    return one.ranges.min() < other.ranges.max() and other.ranges.min() < one.ranges.max()
