@@ -13,12 +13,16 @@ from hpcvp.fitting.criteria import criterion_value
 from hpcvp.fitting.engine import MAX_CLOUDS, Engine, Model
 from hpcvp.fitting.moves import Move, Proposer
 from hpcvp.fitting.solver import Effort
-from hpcvp.physics.scene import ABSENT, ALPHA, COLUMN, B, V
+from hpcvp.physics.scene import ABSENT, ALPHA, COLUMN, THERMAL, B, V
 
 # A companion ion whose lines add up to less than this in χ² does not pay for its parameter.
 _ION_EVIDENCE = 4.0
-# An interloper must beat its penalty by this too, since noise has every pixel in which to imitate one.
-_INTERLOPER_MARGIN = 8.0
+# A new interloper must beat its penalty by this too, since noise has every pixel in which to imitate one. And
+# beside an absorber a weak line is likelier its own than not, so a near tie goes to the cloud.
+_INTERLOPER_MARGIN, _OWNERSHIP_MARGIN = 8.0, 2.0
+# Companions do not absorb where the lead ion plainly does not. A cloud like that is an interloper.
+_ORPHAN_LEAD, _ORPHAN_RATIO, _ORPHAN_PENALTY = 16.0, 8.0, 40.0
+_MOST_REPEATS = 3
 _LEAST_GAIN = 0.05
 _MOST_NEIGHBOURS = 5
 # A cloud wider than this share of its segment trades off with the continuum, which must then be free too.
@@ -50,19 +54,16 @@ class _Child(NamedTuple):
     head: np.ndarray
 
 
-def parameter_counts(engine: Engine, evidence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def parameter_counts(engine: Engine, model: Model) -> tuple[np.ndarray, np.ndarray]:
     """Each cloud's k, and which of its ions count: the lead, an interloper's line, and companions that show."""
-    counted = evidence > _ION_EVIDENCE
-    counted[:, [0, -1]] = evidence[:, [0, -1]] > 0
-    ions = counted.sum(axis=1)
-    return 2 + np.maximum(ions, 1) + (engine.widths == "both") * (ions > 1), counted
+    counted = model.evidence > (0, *[_ION_EVIDENCE] * (len(engine.ions) - 2), 0)
+    return 2 + np.maximum(counted.sum(axis=1), 1) + engine.has_temperature(model.clouds, counted), counted
 
 
-def score(engine: Engine, criterion: str, chi2: float, strength: np.ndarray, evidence: np.ndarray) -> float:
-    """The criterion that the model will have once its faint companions are dropped."""
-    k, counted = parameter_counts(engine, evidence)
-    pixels = int(np.count_nonzero(engine.weight))
-    return criterion_value(criterion, chi2 + evidence[~counted].sum(), k, (strength * counted).sum(axis=1), pixels)
+def _margin(model: Model, move: Move) -> float:
+    """By how much a child must beat its parent."""
+    more = int(np.count_nonzero(move.new[:, -1] > ABSENT) - np.count_nonzero(~model.is_metal[list(move.old)]))
+    return more * (_OWNERSHIP_MARGIN if len(move.new) == len(move.old) else _INTERLOPER_MARGIN)
 
 
 class Decomposition:
@@ -73,12 +74,27 @@ class Decomposition:
         self.proposer = Proposer(engine)
         self.history: list[Generation] = []
         self._failed: list[tuple[str, float]] = []
+        self._made: list[tuple[str, int]] = []
 
     def score(self, model: Model) -> float:
-        return score(self._engine, self._criterion, model.chi2, model.strength, model.evidence)
+        """The criterion that the model will have once its faint companions are dropped."""
+        k, counted = parameter_counts(self._engine, model)
+        chi2, strength = model.chi2 + model.evidence[~counted].sum(), (model.strength * counted).sum(axis=1)
+        lead, companion = model.evidence[:, 0], model.evidence[:, 1:-1].max(axis=1, initial=0)
+        if (orphans := (lead < _ORPHAN_LEAD) & (companion > _ORPHAN_RATIO * np.maximum(lead, 2))).any():
+            chi2 += _ORPHAN_PENALTY * self._engine.lead_is_visible(model.clouds[orphans, V]).sum()
+        return criterion_value(self._criterion, chi2, k, strength, np.count_nonzero(self._engine.weight))
 
     def run(self, clouds: np.ndarray, *, grow: bool = True) -> Model:
         """The best model reached from these first ``clouds``. Without ``grow``, they are only fitted and pruned."""
+        with self._engine.preferring_thin():
+            model, finished = self._evolve(clouds, grow)
+            model = self._without_faint_ions(model)
+        model = self._engine.fit(model, Effort(0))
+        self._record("final", model)
+        return model._replace(converged=finished and len(model.clouds) < MAX_CLOUDS)
+
+    def _evolve(self, clouds: np.ndarray, grow: bool) -> tuple[Model, bool]:
         engine = self._engine
         model = Model(np.zeros(engine.scene.head), clouds[:MAX_CLOUDS])
         # With the calibration free from the first step, a continuum would sink to meet clouds not yet found.
@@ -92,7 +108,7 @@ class Decomposition:
                 self._failed.clear()
                 continue
             children = children or self._try(model, list(self.proposer.pruning(model)))
-            children = children or (self._try(model, self.proposer.growth(model, thorough=True)) if grow else [])
+            children = children or (self._try(model, self.proposer.growth(model, thorough=True)) if grow and not engine.is_unresolved else [])
             if children:
                 calibrated |= len(self.history) >= 2 or engine.alpha
                 model = self._adopt(model, children, calibrate=calibrated)
@@ -100,20 +116,19 @@ class Decomposition:
                 model = engine.fit(model, _POLISH)
             else:
                 finished = True
-        model = self._without_faint_ions(model)
-        self._record("final", model)
-        return model._replace(converged=finished and len(model.clouds) < MAX_CLOUDS)
+        return model, finished
 
     def _record(self, move: str, model: Model) -> None:
         engine, metals = self._engine, int(model.is_metal.sum())
         alpha = (model.head[ALPHA], np.sqrt(engine.covariance()[0][ALPHA, ALPHA])) if engine.alpha else (np.nan, np.nan)
-        k = int(parameter_counts(engine, model.evidence)[0].sum())
+        k = int(parameter_counts(engine, model)[0].sum())
         self.history.append(Generation(move, metals, len(model.clouds) - metals, k, model.chi2, self.score(model), *(1e-6 * value for value in alpha)))
 
     def _try(self, model: Model, moves: list[Move]) -> list[_Child]:
         """The children that beat their parent, best first."""
         engine, children = self._engine, []
         moves = [move for move in moves if not any(kind == move.kind and abs(at - move.at) < engine.sigma for kind, at in self._failed)]
+        moves = [move for move in moves if self._made.count((move.kind, round(move.at / engine.sigma))) < _MOST_REPEATS]
         if not moves:
             return []
         footprints, parent, squares = engine.footprints(model.clouds), self.score(model), engine.residual**2
@@ -147,15 +162,14 @@ class Decomposition:
         problem, n = engine.problem(trial, free, engine.spans(pixels), calibrate=is_broad)
         elsewhere = squares.sum() - squares[pixels].sum()
         # No cloud costs less than 5, and none saves more than 45.
-        target = model.chi2 - elsewhere - (5 if len(move.new) > len(old) else -45 if len(move.new) < len(old) else -10)
+        target = model.chi2 - elsewhere - (5 if len(move.new) > len(old) else -45 if len(move.new) < len(old) else {"heat": 2, "disown": -45}.get(move.kind, -12))
         trial = engine.solve(trial, problem, n, _TRIAL._replace(target=target))
         gain = -np.inf
         if trial.chi2 < target:
             strength, evidence = engine.strengths(trial, held)
             merged = np.concatenate([model.strength[still], strength]), np.concatenate([model.evidence[still], evidence])
-            gain = parent - score(engine, self._criterion, trial.chi2 + elsewhere, *merged)
-            gain -= _INTERLOPER_MARGIN * (int(model.is_metal.sum() - trial.is_metal.sum()) + len(move.new) - len(old))
-            if gain > 0 and np.ptp(trial.clouds[held:, V] - moving[:, V]) + abs(trial.clouds[held:, B] - moving[:, B]).sum() > 2 * engine.sigma if len(moving) else False:
+            gain = parent - self.score(Model(trial.head, trial.clouds, trial.chi2 + elsewhere, *merged)) - _margin(model, move)
+            if gain > 0 and abs(trial.clouds[held:, :THERMAL] - moving[:, :THERMAL]).max(initial=0) > engine.sigma:
                 # A cloud has left the pixels that were fitted, so judge the child on all of them.
                 whole = engine.solve(trial, problem._replace(spans=engine.everywhere), 0, _TRIAL)
                 gain -= whole.chi2 - trial.chi2 - elsewhere
@@ -180,8 +194,8 @@ class Decomposition:
             rows = np.concatenate([model.clouds[child.touched], child.rows])
             halves = engine.half_widths(rows)
             self._failed = [(kind, at) for kind, at in self._failed if not (abs(at - rows[:, V]) < halves).any()]
-        if self.score(fitted) > self.score(model) + _INTERLOPER_MARGIN * (group[0].move.kind in ("remove", "merge", "merge 3", "identify")) - _LEAST_GAIN:
-            self._failed.append((group[0].move.kind, group[0].move.at))  # or it could be undone and redone for ever
+        # A change that keeps being undone would be redone for ever.
+        self._made += [(child.move.kind, round(child.move.at / engine.sigma)) for child in group]
         self._record(group[0].move.kind, fitted)
         return fitted
 
@@ -197,6 +211,6 @@ class Decomposition:
 
     def _without_faint_ions(self, model: Model) -> Model:
         clouds = model.clouds.copy()
-        clouds[:, COLUMN:][~parameter_counts(self._engine, model.evidence)[1]] = ABSENT
+        clouds[:, COLUMN:][~parameter_counts(self._engine, model)[1]] = ABSENT
         clouds = clouds[(clouds[:, COLUMN:] > ABSENT).any(axis=1)]
         return self._engine.fit(Model(model.head, clouds[np.argsort(clouds[:, V], kind="stable")]), Effort(60, 0.01))

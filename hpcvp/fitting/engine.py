@@ -1,13 +1,14 @@
 """One absorber's data and parameters, and the calls into the compiled solver that decomposition is made of."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from hpcvp.fitting import likelihood
-from hpcvp.fitting.likelihood import FIXED, LOWER, STIFFNESS, UPPER, Problem, Workspace, evaluate, line_strength, upper_limit
+from hpcvp.fitting.likelihood import FIXED, KNEE, LIMITS, LOWER, STIFFNESS, UPPER, Problem, Workspace, evaluate, line_strength, upper_limit
 from hpcvp.fitting.posterior import Sampler, build_sampler, sample_posterior
 from hpcvp.fitting.solver import Effort, minimise
 from hpcvp.fitting.verdicts import UNRESOLVED_FWHM_KMS, WIDE_B, WIDE_LOGN
@@ -47,6 +48,8 @@ _BLACK_FLUX, _BLACK_FWHMS = 0.08, 1.5
 # Among blended clouds, a line much narrower than the LSF hides any column that noise asks for.
 _NARROWEST_FWHMS, _NARROWEST_RANGE = 0.15, (WIDE_B[0], 5.0)
 _WIDEST_UNRESOLVED_B = 400.0
+# The prior against saturation starts where a narrow line of this b reaches τ = 2.
+_TYPICAL_B, _THIN_STIFFNESS = 2.0, 2.5
 # Segments lie this far apart on the axis on which pixels are looked up.
 _SEGMENT_STRIDE = 1e8
 
@@ -103,7 +106,8 @@ def _posterior(scene: Scene, problem: Problem, work: Workspace, sampler: Sampler
 class Engine:
     """The ``observations`` of one absorber, to be fitted with clouds of ``ions`` between the velocities ``reach``.
 
-    ``widths`` is "turbulent", "thermal" or "both". File 0 sets the velocity scale, and any other may shift.
+    ``widths`` is "turbulent", "thermal", "both", or "auto": turbulent until a cloud is given some heat. The
+    first observation's file sets the velocity scale, and any other may shift.
     """
 
     def __init__(self, observations: Sequence[Observation], ions: Sequence[str], reach: tuple[float, float], *, widths: str, alpha: bool) -> None:
@@ -133,21 +137,23 @@ class Engine:
         self.opacity = np.zeros(len(self.ions))  # of each ion's strongest line
         np.maximum.at(self.opacity, scene.lines["ion"], scene.lines["opacity"])
         np.maximum.at(self.opacity, self.line_ion, self.line_opacity)
+        self.weakest = self.opacity * (np.arange(len(self.ions)) < len(ions))  # and of its weakest
+        np.minimum.at(self.weakest, self.line_ion, self.line_opacity)
         self._keys = scene.position + _SEGMENT_STRIDE * self.segment_of
         self._line_keys = self.line_position + _SEGMENT_STRIDE * self.line_segment
         self._segment_keys = _SEGMENT_STRIDE * np.arange(len(observations))
 
         self.narrowest = float(np.clip(_NARROWEST_FWHMS * FWHM_PER_SIGMA * self.sigma, *_NARROWEST_RANGE))
         metal = [reach, (self.narrowest, _WIDEST_UNRESOLVED_B if self.is_unresolved else WIDE_B[1]), (0, 1), *[WIDE_LOGN] * len(self.ions)]
-        self.cloud_limits = np.zeros((2, scene.stride, 3))  # of an interloper, and of a metal cloud
+        self.cloud_limits = np.zeros((2, scene.stride, len(LIMITS)))  # of an interloper, and of a metal cloud
         self.cloud_limits[:, :, :2] = metal
         self.cloud_limits[0, V, :2] = scene.position.min(), scene.position.max()
-        self.thermal = {"turbulent": 0.0, "thermal": 1.0, "both": 0.5}[widths]
+        self.thermal = {"auto": 0.0, "turbulent": 0.0, "thermal": 1.0, "both": 0.5}[widths]
         self._plan_calibration(noise)
 
     def _plan_calibration(self, noise: list[float]) -> None:
         """Choose which of Δα/α, the shifts, the zero levels and the continuum terms are free, and which are tied."""
-        self.head_limits, ties = np.zeros((self.scene.head, 3)), np.full(self.scene.head, FIXED)
+        self.head_limits, ties = np.zeros((self.scene.head, len(LIMITS))), np.full(self.scene.head, FIXED)
         self.head_limits[:, LOWER], self.head_limits[:, UPPER] = -0.5, 0.5
         self.head_limits[ALPHA, :2], ties[ALPHA] = (-_ALPHA_RANGE_PPM, _ALPHA_RANGE_PPM), ALPHA if self.alpha else FIXED
         black = [index for index, seen in enumerate(self.observations) if self._has_black_core(index, seen)]
@@ -156,11 +162,11 @@ class Engine:
             family = [other for other, peer in enumerate(self.observations) if peer.file == seen.file]
             if seen.file != self.observations[0].file:
                 ties[at + SHIFT] = 1 + PER_SEGMENT * family[0] + SHIFT
-                self.head_limits[at + SHIFT] = -10 * _SHIFT_SIGMA_KMS, 10 * _SHIFT_SIGMA_KMS, _SHIFT_SIGMA_KMS**-2 / len(family)
+                self.head_limits[at + SHIFT, :KNEE] = -10 * _SHIFT_SIGMA_KMS, 10 * _SHIFT_SIGMA_KMS, _SHIFT_SIGMA_KMS**-2 / len(family)
             if shown := [other for other in black if other in family]:
                 nearest = min(shown, key=lambda other: abs(self.observations[other].stretch.position[0] - position[0]))
                 ties[at + ZERO] = 1 + PER_SEGMENT * nearest + ZERO
-                self.head_limits[at + ZERO] = -0.2, 0.2, _ZERO_SIGMA**-2 * (nearest == index)
+                self.head_limits[at + ZERO, :KNEE] = -0.2, 0.2, _ZERO_SIGMA**-2 * (nearest == index)
             terms = np.arange(at + CONTINUUM, at + CONTINUUM + CONTINUUM_TERMS)
             is_free = (position[-1] - position[0] >= _CONTINUUM_KMS) & (len(position) >= _CONTINUUM_PIXELS)
             ties[terms] = np.where(is_free, terms, FIXED)
@@ -174,15 +180,32 @@ class Engine:
         width = _BLACK_FWHMS * FWHM_PER_SIGMA * self.scene.segments["sigma"][index]
         return bool(dark.any() and np.diff(runs(dark)).max() * seen.stretch.width.mean() > width)
 
-    def empty_model(self) -> Model:
-        return self.fit(Model(np.zeros(self.scene.head), np.empty((0, self.scene.stride))), Effort(0), calibrate=False)
+    @contextlib.contextmanager
+    def preferring_thin(self) -> Iterator[None]:
+        """While this lasts, saturated columns carry a weak prior that pulls them down.
+
+        Real columns are distributed as N^-1.45, which costs 2 in χ² for each dex, and the widths near 1 km/s that
+        hide such columns are as rare again. Without that, a narrow cloud of enormous column fits the noise in a
+        blend a little better than the truth does, and ruins the total.
+        """
+        columns = self.cloud_limits[1, COLUMN:-1]
+        columns[:, STIFFNESS], columns[:, KNEE] = _THIN_STIFFNESS, np.log10(2 * _TYPICAL_B / np.maximum(self.weakest[:-1], 1e-30))
+        try:
+            yield
+        finally:
+            columns[:, STIFFNESS] = 0
 
     def free_parameters(self, clouds: np.ndarray) -> np.ndarray:
         """Which entries of ``clouds`` a fit varies. Heat is told from turbulence only by a second ion."""
         free = clouds > ABSENT
         free[:, V] = True
-        free[:, THERMAL] = self.widths == "both" and free[:, COLUMN:].sum(axis=1) > 1
+        free[:, THERMAL] = self.has_temperature(clouds, free[:, COLUMN:])
         return free
+
+    def has_temperature(self, clouds: np.ndarray, ions: np.ndarray) -> np.ndarray:
+        """Which clouds have heat as a parameter of its own, given a mask of their ions."""
+        wanted = clouds[:, THERMAL] > 0 if self.widths == "auto" else self.widths == "both"
+        return wanted & (ions.sum(axis=1) > 1)
 
     def problem(self, model: Model, free: np.ndarray, spans: np.ndarray, *, calibrate: bool) -> tuple[Problem, int]:
         """``free`` marks the entries of the clouds that vary: True or 1 on its own, and any higher number as a tie."""
@@ -194,7 +217,7 @@ class Engine:
             labels = np.where(labels == 1, -1 - np.arange(len(labels)), labels)
             slots = np.full(len(labels), FIXED)
             slots[labels != 0] = count + np.unique(labels[labels != 0], return_inverse=True)[1]
-        limits = np.concatenate([self.head_limits, self.cloud_limits[model.is_metal.view(np.int8)].reshape(-1, 3)])
+        limits = np.concatenate([self.head_limits, self.cloud_limits[model.is_metal.view(np.int8)].reshape(-1, len(LIMITS))])
         slot = np.concatenate([head, slots])
         return Problem(self.flux, self.weight, spans, slot, limits), int(slot.max()) + 1
 
@@ -281,6 +304,11 @@ class Engine:
         wanted = self._line_keys[:, None] + velocity
         index = np.minimum((self._keys + self.scene.width / 2).searchsorted(wanted), self.pixels - 1)
         return np.where(abs(self._keys[index] - wanted) <= self.scene.width[index], index, self.pixels)
+
+    def lead_is_visible(self, velocity: np.ndarray) -> np.ndarray:
+        """Whether some line of the lead ion is bright enough at each velocity to show another cloud."""
+        bright = np.append((self.flux[: self.pixels] > 0.5) & (self.weight[: self.pixels] > 0), False)
+        return bright[self.pixel_at(velocity)[self.line_ion == 0]].any(axis=0)
 
     def spans(self, mask: np.ndarray) -> np.ndarray:
         """The solver's spans for a mask of pixels."""

@@ -28,7 +28,7 @@ from hpcvp.physics.scene import (
 )
 
 FIXED = -1
-LOWER, UPPER, STIFFNESS = 0, 1, 2
+LOWER, UPPER, STIFFNESS, KNEE = LIMITS = range(4)
 #: Optical depths below this share of the noise are left out of fits: they move χ² by about 0.02.
 TOLERANCE_PER_NOISE = 0.003
 _LOOSEST_TOLERANCE = 3e-4
@@ -39,13 +39,16 @@ class Problem(NamedTuple):
 
     ``slot`` gives each element of theta its place among the free parameters, or FIXED. Elements that share
     a slot are tied, and move by equal steps. A solver asked for n parameters also holds slots ≥ n still.
+
+    A prior adds STIFFNESS·θ² to χ² for a parameter of the calibration, and STIFFNESS·(θ − KNEE)² for one of a
+    cloud while it is above its KNEE.
     """
 
     flux: np.ndarray  # padded float32, finite everywhere
     weight: np.ndarray  # 1/σ, and 0 for a missing pixel
     spans: np.ndarray  # rows of (segment, first pixel, stop), ascending: the pixels that count
     slot: np.ndarray
-    limits: np.ndarray  # rows of (LOWER, UPPER, STIFFNESS); a Gaussian prior adds STIFFNESS·θ² to χ²
+    limits: np.ndarray  # a row of LIMITS for each element of theta
 
 
 class Workspace(NamedTuple):
@@ -214,12 +217,13 @@ def evaluate(scene: Scene, problem: Problem, work: Workspace, theta: np.ndarray,
                 for k in range(len(places)):
                     _add_slope(work, slot[places[k]], n, planes[k], factors[k], low, high)
         _accumulate(work, n)
-    for place in range(scene.head):
-        stiffness, i = problem.limits[place, STIFFNESS], slot[place]
-        chi2 += stiffness * theta[place] ** 2
-        if 0 <= i < n:
-            work.gradient[i] -= stiffness * theta[place]
-            work.normal[i * n + i] += stiffness
+    for place in range(len(theta)):
+        stiffness, excess, i = problem.limits[place, STIFFNESS], theta[place] - problem.limits[place, KNEE], slot[place]
+        if stiffness > 0 and (place < scene.head or excess > 0):
+            chi2 += stiffness * excess**2
+            if 0 <= i < n:
+                work.gradient[i] -= stiffness * excess
+                work.normal[i * n + i] += stiffness
     return chi2
 
 

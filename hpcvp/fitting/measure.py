@@ -38,7 +38,10 @@ def measure(engine: Engine, model: Model, *, criterion: str, seed: int, free: np
     is_automatic = free is None
     free = engine.free_parameters(model.clouds) if free is None else free
     k, strength = np.count_nonzero(free, axis=1), model.strength.sum(axis=1)
-    system = _fit_quality(engine, model, k, strength)
+    system = _fit_quality(engine, model)
+    # The criteria are those of the least χ², which the search's prior against saturation stops just short of.
+    best = engine.solve(model, engine.last, engine.last_count, Effort(30, 0.05))
+    system |= {name.replace("-", "_"): criterion_value(name, best.chi2, k, strength, system["pixels"]) for name in CRITERIA}
     metals, summary = np.flatnonzero(model.is_metal), None
     limited = black_columns(engine, model)
     if len(metals) == 1 and is_automatic and not engine.is_unresolved:
@@ -70,7 +73,7 @@ def measure(engine: Engine, model: Model, *, criterion: str, seed: int, free: np
     if summary is not None:
         for label, values in zip(("v", "b", "logn"), summary, strict=True):
             columns = (posterior.MEDIAN, posterior.DEVIATION, posterior.LOW, posterior.HIGH)
-            for row in components if label != "logn" and engine.widths == "turbulent" else components[:1]:
+            for row in components if label != "logn" and model.clouds[metals[0], THERMAL] == 0 else components[:1]:
                 if row["component"] == 0:
                     row |= {label + suffix: values[column] for suffix, column in zip(("", "_err", "_lo", "_hi"), columns, strict=True)}
         totals[0] |= {"logn": components[0]["logn"], "logn_err": components[0]["logn_err"]}
@@ -93,16 +96,17 @@ def measure(engine: Engine, model: Model, *, criterion: str, seed: int, free: np
     return Measurement(system, components, totals, lines, *_data_rows(engine, model, covariance))
 
 
-def _fit_quality(engine: Engine, model: Model, k: np.ndarray, strength: np.ndarray) -> Row:
-    """χ² on the scale of single pixels, and the criteria on the scale of lines."""
-    valid, first = engine.weight[: engine.pixels] > 0, engine.observations[int(engine.line_segment[engine.line_opacity * (engine.line_ion == 0) == engine.opacity[0]][:1].sum())]
+def _fit_quality(engine: Engine, model: Model) -> Row:
+    """χ² on the scale of single pixels, and the noise beside the lead ion's strongest line."""
+    valid = engine.weight[: engine.pixels] > 0
+    first = engine.observations[engine.line_segment[np.argmax(engine.line_opacity * (engine.line_ion == 0))]]
     squares = engine.residual**2 * np.array([(seen.noise_line / seen.noise_pixel) ** 2 for seen in engine.observations])[engine.segment_of]
     pixels, absorbed = int(valid.sum()), valid & (engine.depth > 0.02)
     poor = False
     for chi2, dof, worst in ((squares.sum(), pixels - engine.last_count, _POOR_OVERALL), (squares[absorbed].sum(), absorbed.sum(), _POOR_IN_LINES)):
         poor |= chi2 > worst * dof and chi2_sigmas(chi2, dof) > POOR_SIGMAS
     clear = first.error[(first.error > 0) & (first.flux > _THIN_DEPTH)]
-    return {name.replace("-", "_"): criterion_value(name, model.chi2, k, strength, pixels) for name in CRITERIA} | {
+    return {
         "pixels": pixels,
         "chi2": squares.sum(),
         "dof": pixels - engine.last_count,

@@ -22,6 +22,8 @@ _ADD_BESIDE, _ADD_ALONE, _SPLIT, _INTERLOPER_BESIDE, _INTERLOPER_ALONE = 3.0, 14
 _SURE = 200.0
 # No split of a cloud whose lines add up to less than this in χ² can pay for itself.
 _WORTH_SPLITTING = 150.0
+# Nor can a temperature, unless two of its ions each add up to this.
+_WORTH_HEATING = 300.0
 _FIRST_PEAK_SIGMAS = 5.0
 _THICKEST_GUESS = 3.0
 
@@ -126,7 +128,7 @@ class Proposer:
         metal = np.flatnonzero(model.is_metal)
         halves = engine.half_widths(model.clouds[metal])
         under = abs(self.velocity - model.clouds[metal, V, None]) < halves[:, None]
-        for peak in local_peaks(gain, np.where(under.any(axis=0), _ADD_BESIDE, _ADD_ALONE), 4):
+        for peak in local_peaks(gain, np.where(under.any(axis=0) & (not engine.is_unresolved), _ADD_BESIDE, _ADD_ALONE), 4):
             b, dilution = self._shape(self._widths[width_of[peak]])
             tau = dilution * pull[width_of[peak], :, peak] / stiffness[width_of[peak], :, peak]
             moves.append(Move("add", self.velocity[peak], (), self._row(self.velocity[peak], b, tau)[None], gain[peak]))
@@ -135,9 +137,11 @@ class Proposer:
         for cloud, inside in zip(metal, under, strict=True):
             row, promise = model.clouds[cloud], float(unrest[inside].max(initial=0))
             thawed = self._thawed(row)
-            if thawed is not row:
+            if thawed is not row and not engine.is_unresolved:
                 moves.append(Move("widen", row[V], (cloud,), thawed[None], promise))
-            if model.evidence[cloud].sum() > _WORTH_SPLITTING and (thorough or promise > _SPLIT):
+            if engine.widths == "auto" and row[THERMAL] == 0 and np.count_nonzero(model.evidence[cloud] > _WORTH_HEATING) > 1:
+                moves.append(Move("heat", row[V], (cloud,), thawed[None] + 0.5 * (np.arange(len(row)) == THERMAL), promise))
+            if model.evidence[cloud].sum() > _WORTH_SPLITTING and (thorough or promise > (_ADD_ALONE if engine.is_unresolved else _SPLIT)):
                 moves += _splits(thawed, cloud, promise, thorough)
 
         alone = (np.maximum(signal, 0) ** 2 / (information + 1e-30))[:, :-1]
@@ -175,6 +179,8 @@ class Proposer:
             if doubtful[cloud]:
                 yield Move("remove", row[V], (cloud,), clouds[:0])
                 yield from self._as_interloper(row, cloud) if model.is_metal[cloud] else ()
+            if engine.widths == "auto" and row[THERMAL] > 0:
+                yield Move("cool", row[V], (cloud,), row[None] * (np.arange(len(row)) != THERMAL))
             if not model.is_metal[cloud]:
                 yield from self._as_metal(row, cloud)
         order = np.argsort(clouds[:, V]).tolist()
@@ -193,7 +199,7 @@ class Proposer:
         """A doubtful cloud may be an unrelated line in its strongest transition."""
         engine = self._engine
         taus = 10 ** row[COLUMN + engine.line_ion] * engine.line_opacity / row[B]
-        if taus.max() < 1:
+        if taus.max() < 1 or engine.line_ion[taus.argmax()] != 0:
             yield Move("disown", row[V], (cloud,), self._interloper(engine.line_position[taus.argmax()] + row[V], row[B], taus.max()))
 
     def _as_metal(self, row: np.ndarray, cloud: int) -> Iterator[Move]:

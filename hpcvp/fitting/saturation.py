@@ -36,9 +36,7 @@ def black_columns(engine: Engine, model: Model) -> np.ndarray:
 
 def settle_saturation(engine: Engine, model: Model, free: np.ndarray) -> tuple[Model, np.ndarray]:
     """The model with each unbounded column at its lower limit, and which (cloud, ion) those are."""
-    limited, weakest = black_columns(engine, model), np.full(len(engine.ions), np.inf)
-    np.minimum.at(weakest, engine.line_ion, engine.line_opacity)
-    weakest[np.isinf(weakest)] = 0
+    limited, weakest = black_columns(engine, model), engine.weakest
     thick = 10 ** model.clouds[:, COLUMN:] * weakest / model.clouds[:, B, None] > _THIN
     for cloud, ion in np.argwhere(thick & (free[:, COLUMN:] > 0)).tolist():
         place, halves = (cloud, COLUMN + ion), engine.half_widths(model.clouds)

@@ -318,7 +318,7 @@ class SingleCloudFitter:
         scene = doublet_scene(doublet, velocity, resolution, max_clouds=2)
         theta = pack(scene, np.zeros((2, scene.stride)))
         places = scene.head + np.array([0, scene.stride])[:, None] + _PLACES
-        slot, limits = np.full(len(theta), FIXED), np.zeros((len(theta), 3))
+        slot, limits = np.full(len(theta), FIXED), np.zeros((len(theta), len(likelihood.LIMITS)))
         slot[places] = np.arange(6).reshape(2, 3)
         limits[places, :2] = [velocity[[0, -1]], WIDE_B, WIDE_LOGN]
         pixels = 2 * len(velocity)

@@ -16,7 +16,7 @@ _FURTHEST_KMS = 150.0
 # An offset is believed when the profiles then correlate this well, and this much better than without it.
 _GOOD_MATCH, _CLEAR_GAIN = 0.6, 0.08
 # Parts of one absorber whose offsets differ by more than this, in km/s and resolution elements, cannot be mended.
-_TORN_KMS, _TORN_FWHMS = 8.0, 1.5
+_TORN_KMS, _TORN_FWHMS, _TORN_GAIN = 8.0, 1.5, 0.3
 
 
 def _profile(features: Features, position: np.ndarray) -> np.ndarray:
@@ -68,14 +68,13 @@ def absorber_offset(templates: Sequence[tuple[Features, float]], other: Features
     references = [_profile(features, place + velocity) * inside for features, place in templates]
     reference = max(references, key=lambda profile: _correlations(profile, own, lags).max())
     offset = _believed(_correlations(reference, own, lags), step)
-    if offset:
-        # Each part of the absorber must ask for the same offset.
-        summed = np.nancumsum(own**2) / np.nansum(own**2)
-        parts = [_correlations(reference, np.where((summed > start) & (summed < stop), own, np.nan), lags) for start, stop in ((0.002, 0.12), (0.12, 0.6), (0.6, 0.998))]
-        offsets = [(part.argmax() - lags) * step for part in parts if part.max() > 0.8]
-        if len(offsets) > 1 and np.ptp(offsets) > max(_TORN_KMS, _TORN_FWHMS * C_KMS / other.spectrum.resolution.min()):
-            return np.nan
-    return offset
+    # Each third of the absorber should ask for that offset. One dissenter may be an unrelated line, and is
+    # heeded only in a file that is already known to be off.
+    third, dissenters = (velocity - low) * 3 // (high - low + step), 0
+    for part in (_correlations(reference, np.where(third == number, own, np.nan), lags) for number in range(3)):
+        is_far = abs((part.argmax() - lags) * step - offset) > max(_TORN_KMS, _TORN_FWHMS * C_KMS / other.spectrum.resolution.min())
+        dissenters += is_far and part.max() > max(_GOOD_MATCH, part[lags + round(offset / step)] + _TORN_GAIN)
+    return np.nan if dissenters > (offset == 0) else offset
 
 
 def combine(first: Normalised, second: Normalised) -> Normalised:

@@ -18,6 +18,8 @@ _WORST_FACTOR = 12.0
 # Below this S/N a pixel has no continuum to speak of.
 _LEAST_SNR = 0.2
 _LEAST_PIXELS = 20
+# Black cores scatter about a zero level that may be off, but flux clearly below this is a defect.
+_LOWEST_FLUX = -0.2
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def normalise(spectrum: Spectrum) -> Normalised:
         per_pixel = per_line = np.ones(len(flux))
     else:
         per_pixel = noise.local_scale(deviates[clean], clean, len(flux), size, per_value=1, prior=overall)
-        valid &= ~_spikes(deviates / per_pixel)
+        valid &= ~_spikes(deviates / per_pixel) & (flux > _LOWEST_FLUX - _SPIKE_SIGMAS * error * per_pixel)
         sums, places = noise.line_deviates(flux, error, valid & ~absorbed, size)
         per_line = noise.local_scale(sums, places, len(flux), size, per_value=4, prior=overall)
     error = np.where(valid, error * per_line, 0)

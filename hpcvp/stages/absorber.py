@@ -65,7 +65,7 @@ def fit_absorber(prepared: Prepared, absorber: Absorber, settings: Settings, lis
         row = {"ion": absorber.ion, "z": math.expm1(absorber.centre / C_KMS), "flags": flags.NO_DATA}
         return {"systems": [row], "components": [row]}, {}
     ions, (low, high), margin = [ion for ion in wanted if ion in covered], cutout.extent(absorber), cutout.margin_kms(prepared.whole)
-    widths = settings.widths if settings.widths != "auto" else "both" if absorber.ion in HIGH_IONS else "turbulent"
+    widths = "both" if settings.widths == "auto" and absorber.ion in HIGH_IONS else settings.widths
     engine = Engine(observations, ions, (low - margin / 2, high + margin / 2), widths=widths, alpha=settings.alpha)
     history, free = [], None
     if listed:

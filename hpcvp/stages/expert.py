@@ -64,7 +64,7 @@ def starting_rows(clouds: Sequence[Cloud], engine: Engine, centre: float) -> tup
         row[V] = _velocity(first) - centre + INTERLOPER.position * (first.ion == UNKNOWN)
         row[B], row[THERMAL] = first.b / math.sqrt(1 + share * lightness[0]), share
         free[V], free[B] = label(V, first.rules[0]), label(B, first.rules[1])
-        free[THERMAL] = engine.widths == "both" and bool(others) and free[B] > 0
+        free[THERMAL] = engine.has_temperature(row[None], np.ones((1, len(ions))))[0] and free[B] > 0
         for cloud in ions.values():
             place = COLUMN + engine.ions.index(cloud.ion)
             row[place], free[place] = cloud.logn, label(COLUMN, cloud.rules[2])

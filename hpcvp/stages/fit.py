@@ -154,6 +154,8 @@ class _Job:
             from hpcvp.stages.completeness import inject_doublets
 
             rows["injections"] = inject_doublets(prepared, spectra, self.inject, self.settings.seed)
+        for row, first in zip(rows["segments"], np.cumsum([0, *(row["pixels"] for row in rows["segments"])]), strict=False):
+            row["first_pixel"] = first
         rows["sightlines"] = [
             {
                 "id": sightline.name,

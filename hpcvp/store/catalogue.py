@@ -3,6 +3,7 @@
 import contextlib
 import json
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from hpcvp.store.schema import unit_of
 from hpcvp.store.stamp import attributes, read_hdf5, write_hdf5
 
 KIND = "catalogue"
+_REFERENCES = {"system": "systems", "first_pixel": "pixels"}
 _CHUNK_BYTES = 1 << 16
 # Small pieces are gathered into writes of this size, since HDF5 charges by the call.
 _BUFFER_BYTES = 1 << 20
@@ -24,11 +26,11 @@ _BUFFER_BYTES = 1 << 20
 
 @contextlib.contextmanager
 def write_catalogue(path: Path, stamp: Mapping[str, Any], types: Mapping[str, np.dtype]) -> Iterator[Callable[[Tables], None]]:
-    """Yields a function that appends a piece. A piece's ``system`` columns count from its own first system."""
+    """Yields a function that appends a piece. A piece's references to rows count from its own first row."""
     with write_hdf5(path, stamp) as file:
         datasets = {name: _create_table(file, name, dtype) for name, dtype in types.items()}
         waiting: list[Tables] = []
-        systems = size = 0
+        size, before = 0, Counter[str]()
         flag_counts = np.zeros(len(flags.MEANINGS), int)  # by bit, so that a summary need not read the tables
 
         def flush() -> None:
@@ -41,8 +43,8 @@ def write_catalogue(path: Path, stamp: Mapping[str, Any], types: Mapping[str, np
             waiting.clear()
 
         def append(piece: Tables) -> None:
-            nonlocal systems, size
-            systems = _renumber(piece, systems)
+            nonlocal size
+            _renumber(piece, before)
             waiting.append(piece)
             values, counts = np.unique(piece["systems"]["flags"], return_counts=True)
             flag_counts[:] += counts @ (values[:, None] >> np.arange(len(flag_counts)) & 1)
@@ -56,19 +58,20 @@ def write_catalogue(path: Path, stamp: Mapping[str, Any], types: Mapping[str, np
         file.attrs["flag_counts"] = flag_counts
 
 
-def _renumber(piece: Tables, before: int) -> int:
-    """Count a piece's systems from ``before``, and return the number after its last."""
+def _renumber(piece: Tables, before: Counter[str]) -> None:
+    """Count a piece's references to rows from the lengths of the tables ``before`` it, and add its own to those."""
     for rows in piece.values():
-        if "system" in (rows.dtype.names or ()):
-            rows["system"] += before
-    return before + len(piece["systems"])
+        for column, table in _REFERENCES.items():
+            if column in (rows.dtype.fields or ()) and len(rows):
+                rows[column] += before[table]
+    before.update({table: len(rows) for table, rows in piece.items()})
 
 
 def join(pieces: list[Tables], types: Mapping[str, np.dtype]) -> Tables:
     """Several pieces as one."""
-    systems = 0
+    before = Counter[str]()
     for piece in pieces:
-        systems = _renumber(piece, systems)
+        _renumber(piece, before)
     return {name: stacked([piece[name] for piece in pieces], dtype) for name, dtype in types.items()}
 
 
