@@ -1,5 +1,6 @@
 """Recipes: TOML files that say what to simulate and how to train. Unset keys come from a built-in recipe."""
 
+import json
 import math
 import tomllib
 import typing
@@ -155,6 +156,18 @@ def recipe_from_dict(values: dict[str, Any], where: str) -> Recipe:
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     return recipe
+
+
+def recipe_as_toml(values: dict[str, Any]) -> str:
+    """A whole recipe as the text of a file."""
+
+    def pair(key: str, value: Any) -> str:
+        return f"{key} = " + (f"{{ {', '.join(pair(*item) for item in value.items())} }}" if isinstance(value, dict) else json.dumps(value))
+
+    lines = [pair(key, value) for key, value in values.items() if not isinstance(value, dict)]
+    for name, section in values.items():
+        lines += ["", f"[{name}]", *(pair(*item) for item in section.items())] if isinstance(section, dict) else []
+    return "\n".join(lines) + "\n"
 
 
 def _built_in_names() -> list[str]:

@@ -8,7 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcvp.fitting import likelihood
-from hpcvp.fitting.likelihood import FIXED, KNEE, LIMITS, LOWER, STIFFNESS, UPPER, Problem, Workspace, evaluate, line_strength, upper_limit
+from hpcvp.fitting.likelihood import (
+    FIXED,
+    KNEE,
+    LIMITS,
+    LOWER,
+    STIFFNESS,
+    UPPER,
+    Problem,
+    Workspace,
+    evaluate,
+    line_strength,
+    upper_limit,
+)
 from hpcvp.fitting.posterior import Sampler, build_sampler, sample_posterior
 from hpcvp.fitting.solver import Effort, minimise
 from hpcvp.fitting.verdicts import UNRESOLVED_FWHM_KMS, WIDE_B, WIDE_LOGN
@@ -33,7 +45,6 @@ from hpcvp.physics.scene import (
     V,
     build_scene,
 )
-
 from hpcvp.physics.voigt import OPACITY
 
 #: No absorber gets more clouds and interlopers than this. The widest known need about half as many.

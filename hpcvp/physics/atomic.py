@@ -116,17 +116,21 @@ class AtomicTable:
         return blue, red
 
 
-@functools.cache
-def atomic_table(extra: Path | None = None) -> AtomicTable:
+def atomic_table(extra: str | Path | None = None) -> AtomicTable:
     """The built-in table. The lines in ``extra`` are added to it, and replace its lines at the same place."""
-    lines = _read_table(Path(__file__).with_name("lines.csv"), {})
-    if extra is not None:
-        own = _read_table(extra, {line.ion.lower(): line for line in lines})
+    lines = _built_in()
+    if extra:
+        own = _read_table(Path(extra), {line.ion.lower(): line for line in lines})
         lines = [line for line in lines if not any(_same_line(line, other) for other in own)] + own
     ions: dict[str, tuple[Transition, ...]] = {}
     for line in sorted(lines, key=lambda line: -line.strength):
         ions[line.ion] = (*ions.get(line.ion, ()), line)
     return AtomicTable(ions)
+
+
+@functools.cache
+def _built_in() -> list[Transition]:
+    return _read_table(Path(__file__).with_name("lines.csv"), {})
 
 
 def _same_line(one: Transition, other: Transition) -> bool:

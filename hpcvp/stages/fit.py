@@ -69,7 +69,6 @@ def fit(
         files.extend(inputs.input_files(sightlines) + extra)
         options = asdict(source) | asdict(wanted) | asdict(job.settings) | {"together": together, "inject": inject}
         widths = [max(len(text.encode(errors="replace")) for text in texts) for texts in zip(*((each.name, each.source) for each in sightlines), strict=True)]
-        options = {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in options.items()}
         return make_stamp(catalogue.KIND, None, options, files), fit_tables(widths[0] + _TARGET_BYTES, widths[1])
 
     stamp, types = team.on_root(plan)
@@ -174,7 +173,7 @@ class _Job:
 
 
 def _job(atomic: str | Path | None, components: str | Path | None, inject: int, settings: dict[str, Any]) -> _Job:
-    table = atomic_table(Path(atomic)) if atomic else atomic_table()
+    table = atomic_table(atomic)
     listed = read_clouds(Path(components)) if components else []
     try:
         listed = [cloud._replace(ion=UNKNOWN if cloud.ion.lower() == UNKNOWN else table.name(cloud.ion or "MgII")) for cloud in listed]

@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 _SHARD_PIXELS = 16384 * 226
 
 
-def check_draws(count: int, seed: int) -> None:
+def check_draws(count: int, seed: int, most: int = MAX_COUNT) -> None:
     """Refuse a count or a seed that cannot be meant."""
-    if not 1 <= count <= MAX_COUNT:
-        raise InputError(f"--count cannot be {count}; give a number from 1 to {MAX_COUNT:.0e}")
+    if not 1 <= count <= most:
+        raise InputError(f"--count cannot be {count}; give a number from 1 to {most:,}")
     if seed < 0:
         raise InputError(f"--seed cannot be {seed}; give 0 or more")
 

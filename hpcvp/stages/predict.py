@@ -49,8 +49,9 @@ def predict(
     team, extra = Team(comm), [Path(atomic)] if atomic else []
     data = team.on_root(lambda: open_doublets(Path(doublets)))
     network = team.on_root(lambda: open_model(Path(model) if model else None))
+    table = atomic_table(atomic)
     try:
-        doublet = atomic_table(*extra).doublet(data.ion)
+        doublet = table.doublet(data.ion)
     except InputError as error:
         raise InputError(f"{doublets}: {error}") from None
     measure = _Measurer(data, doublet, network, method)

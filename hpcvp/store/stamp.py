@@ -30,7 +30,7 @@ def make_stamp(kind: str, recipe: Mapping[str, Any] | None, options: Mapping[str
         "format_version": FORMAT_VERSION,
         "hpcvp_version": VERSION,
         "recipe": json.dumps(recipe),
-        "options": json.dumps(options, default=str),
+        "options": json.dumps(options, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)),
     }
     digest = hashlib.sha256(json.dumps(stamp).encode())
     for path in inputs:

@@ -7,7 +7,16 @@ import numpy as np
 
 from hpcvp.errors import InputError
 from hpcvp.physics.instrument import RESOLUTION_RANGE
-from hpcvp.spectra.formats.raw import Raw, Roles, as_sigma, choose_columns, linear_wavelength, role_of, says_air, unit_named
+from hpcvp.spectra.formats.raw import (
+    Raw,
+    Roles,
+    as_sigma,
+    choose_columns,
+    linear_wavelength,
+    role_of,
+    says_air,
+    unit_named,
+)
 from hpcvp.textfile import COMMENT_MARKS, read_lines, separator_of, split_cells
 
 _BLANKS = ("", "-", "--", "na", "n/a", "null", "none", "#n/a", "indef")

@@ -1,0 +1,65 @@
+"""Completeness: how many doublets, injected into a sightline's own spectra, the search finds again."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from hpcvp.physics.atomic import C_KMS, log_velocity
+from hpcvp.physics.instrument import pixel_widths
+from hpcvp.physics.profile import absorb
+from hpcvp.physics.scene import COLUMN, V
+from hpcvp.simulate.complexes import RATIOS, draw_clouds
+from hpcvp.simulate.sightlines import doublet_strength
+from hpcvp.spectra.search import SELECT_KMS
+from hpcvp.spectra.spectrum import Spectrum
+from hpcvp.stages.sightline import Prepared
+
+# Several go in at once, but so sparsely that they neither meet nor make the spectrum look crowded.
+_KMS_EACH, _APART_KMS = 25_000.0, 3000.0
+# Half are made up to this many dex thinner, so that the weak end, where completeness falls, is well sampled.
+_THINNER_DEX = 1.3
+
+
+def inject_doublets(prepared: Prepared, spectra: Sequence[Spectrum], count: int, seed: int) -> list[dict]:
+    """One row for each of ``count`` absorbers of each searched ion, placed evenly in redshift along its path."""
+    rng, rows = np.random.default_rng([seed, zlib.crc32(prepared.sightline.name.encode(errors="replace"))]), []
+    (real, paths), whole = prepared.found, prepared.whole.spectrum
+    for lead, path in paths.items():
+        ions, lengths = [lead, *RATIOS.get(lead, ())], path[:, 1] - path[:, 0]
+        lines = [line for ion in ions for line in prepared.table.ions[ion]]
+        steps = rng.choice(len(path), count, p=lengths / lengths.sum()) if len(path) else np.empty(0, int)
+        waiting = list(zip(steps, C_KMS * np.log1p(rng.uniform(path[steps, 0], path[steps, 1])), strict=True))
+        most = 1 + np.sum(C_KMS * lengths / (1 + path[:, 0])) // _KMS_EACH
+        while waiting:
+            batch, later = list[tuple[int, np.ndarray]](), []
+            for step, place in waiting:
+                if len(batch) >= most or any(abs(place - clouds[0, V]) < _APART_KMS for _, clouds in batch):
+                    later.append((step, place))
+                    continue
+                clouds = draw_clouds(ions, rng)
+                clouds[:, V] += place
+                clouds[:, COLUMN:] -= max(rng.uniform(-_THINNER_DEX, _THINNER_DEX), 0)
+                batch.append((step, clouds))
+            waiting, all_clouds = later, np.concatenate([clouds for _, clouds in batch])
+            changed = [_absorbed(spectrum, prepared, number, lines, ions, all_clouds, rng) for number, spectrum in enumerate(spectra)]
+            found = [each for each in Prepared(prepared.sightline, changed, prepared.table).found[0] if each.ion == lead]
+            for step, clouds in batch:
+                low, high = clouds[:, V].min() - SELECT_KMS, clouds[:, V].max() + SELECT_KMS
+                # One that lands on a real absorber would be found whatever its strength, and so tells nothing.
+                if not any(each.ion == lead and each.ranges.min() < high and each.ranges.max() > low for each in real):
+                    row = {"sightline": prepared.sightline.name, "ion": lead, "z": np.expm1(np.median(clouds[:, V]) / C_KMS), "ew_limit": path[step, 2]}
+                    row["ew_rest"] = doublet_strength(whole.position, whole.width, whole.resolution, prepared.table.ions[lead][:2], clouds)[0]
+                    rows.append(row | {"recovered": any(each.ranges.min() < high and each.ranges.max() > low for each in found)})
+    return rows
+
+
+def _absorbed(spectrum: Spectrum, prepared: Prepared, number: int, lines: list, ions: list[str], clouds: np.ndarray, rng: np.random.Generator) -> Spectrum:
+    """The spectrum seen through more gas. Dimming takes noise away too, which is put back, so the errors still hold."""
+    if number not in prepared.files or spectrum.resolution is None:
+        return spectrum
+    position = log_velocity(spectrum.wavelength) + prepared.offsets[number]
+    light = np.minimum(absorb(position, pixel_widths(position), spectrum.resolution, lines, ions, clouds), 1)
+    noise = spectrum.error * prepared.files[number].spectrum.noise_pixel * np.sqrt(1 - light**2) * rng.standard_normal(len(light))
+    return replace(spectrum, flux=spectrum.flux * light + noise)
