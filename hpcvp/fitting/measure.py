@@ -119,7 +119,7 @@ def _fit_quality(engine: Engine, model: Model) -> Row:
 
 def _lead_widths(lead: list[Row], profiles: dict, seed: int, is_found: bool) -> Row:
     """The lead ion's widths, from its ``lead`` lines, strongest first."""
-    row: Row = {"v": 0.0}
+    row: Row = {"v": 0.0, "member_sigmas": [widths.line_sigmas(profiles[line["transition"]]) for line in lead]}
     for line, name in zip(lead, ("ew_rest", "ew_rest_2"), strict=False):
         row |= {name: line["ew_rest"], f"{name}_err": line["ew_rest_err"]}
     if not lead or not is_found:

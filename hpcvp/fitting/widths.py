@@ -26,6 +26,7 @@ class Profile(NamedTuple):
     width: np.ndarray
     flux: np.ndarray
     error: np.ndarray
+    model: np.ndarray
     continuum_variance: float  # of the summed width, in (km/s)²
 
 
@@ -51,11 +52,11 @@ def line_profiles(engine: Engine, model: Model, covariance: np.ndarray, centres:
         # The line alone: the same scene, with every other line transparent.
         alone = scene.lines.copy()
         alone["opacity"] *= (alone["ion"] == ion) & (abs(alone["position"] - line.position) < 30)
-        own = transmission(scene._replace(lines=alone), model.theta)[pixels] if (model.clouds[:, COLUMN + ion] > ABSENT).any() else 1
+        own = transmission(scene._replace(lines=alone), model.theta)[pixels] if (model.clouds[:, COLUMN + ion] > ABSENT).any() else np.ones(len(pixels))
         flux = own + engine.residual[pixels] * error[pixels]
         powers = (scene.width[pixels] * flux) @ np.vander(scene.abscissa[pixels], CONTINUUM_TERMS, increasing=True)
         terms = slice(at + CONTINUUM, at + PER_SEGMENT)
-        profile = Profile(velocity[inside], scene.width[pixels], flux, error[pixels], powers @ covariance[terms, terms] @ powers)
+        profile = Profile(velocity[inside], scene.width[pixels], flux, error[pixels], own, powers @ covariance[terms, terms] @ powers)
         profiles.setdefault(line, []).append(profile)
     return profiles
 
@@ -63,7 +64,7 @@ def line_profiles(engine: Engine, model: Model, covariance: np.ndarray, centres:
 def measure_line(line: Transition, profiles: list[Profile]) -> dict[str, Any]:
     """The rest equivalent width and the apparent-optical-depth column, as weighted means over the files."""
     values, variances, black, missing = [], [], False, False
-    for _, width, flux, error, continuum_variance in profiles:
+    for _, width, flux, error, _, continuum_variance in profiles:
         floor = np.maximum(error, 1e-3)
         values.append([width @ (1 - flux), width @ apparent_optical_depth(flux, floor)])
         variances.append(np.array([np.sum((width * error) ** 2), np.sum((width * error / np.maximum(flux, floor)) ** 2)]) + continuum_variance)
@@ -79,6 +80,15 @@ def measure_line(line: Transition, profiles: list[Profile]) -> dict[str, Any]:
         "logn_aod_err": tau_error / max(tau, 1e-9) / np.log(10) if is_seen else np.nan,
         "flags": flags.LOWER_LIMIT * (black and is_seen) | flags.UPPER_LIMIT * (not is_seen) | flags.MISSING_PIXELS * missing,
     }
+
+
+def line_sigmas(profiles: list[Profile]) -> float:
+    """The significance of a line's data, with its fitted shape as the matched filter."""
+    signal = square = 0.0
+    for profile in profiles:
+        weight = np.divide(1 - profile.model, profile.error**2, out=np.zeros_like(profile.error), where=profile.error > 0)
+        signal, square = signal + weight @ (1 - profile.flux), square + weight @ (1 - profile.model)
+    return signal / np.sqrt(square) if square > 0 else 0.0
 
 
 def velocity_quantiles(profile: Profile, shares: list[float]) -> np.ndarray:

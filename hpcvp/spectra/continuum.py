@@ -24,10 +24,12 @@ _LENGTH_KMS, _LENGTH_INFORMATION, _LENGTH_RANGE = 200.0, 2500.0, (170.0, 1500.0)
 _FLOOR = 0.003
 _DIP_SIGMAS, _EDGE_SIGMAS, _EMISSION_SIGMAS = 3.3, 0.5, 3.5
 # The stiffness of each round, relative to the last.
-_ROUNDS = (30.0, 30.0, 8.0, 3.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0)
+_ROUNDS = (10.0, 10.0, 4.0, 2.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0)
 _FIRST_LOOSENING = 4
 # The widest dip that is bridged whatever its depth, and the cells to each side in which its rims are sought.
-_DIP_KMS, _RIM_CELLS = 1200.0, 3
+_DIP_KMS, _RIM_CELLS = 400.0, 3
+# A dip of this depth may be this many times wider.
+_DEEP, _WIDER_IF_DEEP = 0.08, 4
 # The two sides of a gap wider than this many km/s and pixels need not join, and are fitted apart.
 _GAP_KMS, _GAP_PIXELS = 400.0, 30
 # A trough's wings are masked with it, out to where they reach this share of the level.
@@ -79,7 +81,8 @@ def _rims(excess: np.ndarray, information: np.ndarray, n: int, cell: int, peaks:
             peaks[k] = max(peaks[k], rims[j])
     for k in range(cells):
         rims[k] = 0.0
-        for j in range(max(k - _RIM_CELLS, 0), min(k + _RIM_CELLS + 1, cells)):
+        # One cell further than a closing goes, so that on a slope the rim is a cell's low end and not its high one.
+        for j in range(max(k - _RIM_CELLS - 1, 0), min(k + _RIM_CELLS + 2, cells)):
             rims[k] = min(rims[k], peaks[j]) if peaks[j] > -np.inf else rims[k]
 
 
@@ -97,6 +100,12 @@ def _iterate(
         for i in range(n):  # running sums, from which a box of any width is one subtraction
             excess[i + 1], information[i + 1] = excess[i] + weight[i] * (value[i] - curve[i]), information[i] + weight[i]
             masked[i] = trough[i]
+        _rims(excess, information, n, _WIDER_IF_DEEP * cell, scratch[0], rims)
+        for i in range(n):
+            lack = (1 - _DEEP) * (curve[i] + rims[i // (_WIDER_IF_DEEP * cell)]) - value[i]
+            if lack > 0 and lack * lack * weight[i] > _DIP_SIGMAS**2:
+                for j in range(max(i - 2, 0), min(i + 3, n)):
+                    masked[j] = True
         _rims(excess, information, n, cell, scratch[0], rims)
         for i in range(n):
             excess[i + 1] = excess[i] + weight[i] * (value[i] - curve[i] - rims[i // cell])

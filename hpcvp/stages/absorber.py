@@ -33,6 +33,8 @@ SURE = 0.95
 _CHOICES = {"criterion": CRITERIA, "start": ("network", "residuals"), "widths": ("auto", "turbulent", "thermal", "both")}
 # The network is asked about a cloud with no neighbour within this many km/s, at resolutions within this factor of its own.
 _ISOLATED_KMS, _SIMILAR_RESOLUTION = 40.0, 2.0
+# A little under the 5σ and 3σ of detection, since the fitted continuum takes its share of a weak line.
+_CONFIRMED_SIGMAS = (4.0, 2.2)
 Rows = dict[str, list[Row]]
 
 
@@ -86,6 +88,13 @@ def fit_absorber(prepared: Prepared, absorber: Absorber, settings: Settings, lis
         "wavelength": np.exp((result.pixels["position"] + absorber.centre) / C_KMS),
         **result.pixels,
     }
+
+
+def is_confirmed(system: Row) -> bool:
+    """Whether the Voigt fit, with its own continuum and interlopers, still finds both members of a candidate."""
+    return not system["flags"] & (flags.NOT_DETECTED | flags.NO_DATA) and all(
+        sigmas > least for sigmas, least in zip(system["member_sigmas"], _CONFIRMED_SIGMAS, strict=False)
+    )
 
 
 def _in_observed_frame(result: Measurement, absorber: Absorber, offsets: dict[int, float]) -> Rows:

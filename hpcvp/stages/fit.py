@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from hpcvp import flags
 from hpcvp.errors import InputError, one_line
 from hpcvp.parallel.team import Team
 from hpcvp.physics.atomic import UNKNOWN, AtomicTable, atomic_table
 from hpcvp.spectra.spectrum import Resolution, Spectrum
 from hpcvp.stages import inputs
-from hpcvp.stages.absorber import Rows, Settings, fit_absorber
+from hpcvp.stages.absorber import Rows, Settings, fit_absorber, is_confirmed
 from hpcvp.stages.expert import listed_absorbers
 from hpcvp.stages.gather import gather_catalogue
 from hpcvp.stages.inputs import Sightline
@@ -142,8 +141,8 @@ class _Job:
         for absorber, listed in absorbers:
             own_rows, own_pixels = fit_absorber(prepared, absorber, self.settings, listed)
             system = own_rows["systems"][0]
-            if paths and system["flags"] & (flags.NOT_DETECTED | flags.NO_DATA):
-                continue  # the Voigt fit explains a candidate of the search better as unrelated lines
+            if paths and not is_confirmed(system):
+                continue
             system |= {"id": f"{sightline.name}_{system['ion']}_{system['z']:.5f}", "sightline": sightline.name}
             number = len(rows["systems"])
             for name, new in own_rows.items():
