@@ -83,7 +83,8 @@ def fit_absorber(prepared: Prepared, absorber: Absorber, settings: Settings, lis
 
     near = prepared.z_qso is not None and absorber.centre > C_KMS * math.log1p(prepared.z_qso) - NEAR_QUASAR_KMS
     result.system["flags"] |= flags.NEAR_QUASAR * near | flags.FILE_LEFT_OUT * left_out | flags.NOT_DETECTED * (not absorber.is_detected)
-    result.system["flags"] |= flags.DOUBTFUL * (absorber.confidence < SURE)
+    is_mess = absorber.confidence < 1 - 1e-9 and result.system["flags"] & flags.POOR_FIT and result.system["flags"] & flags.BLENDED
+    result.system["flags"] |= flags.DOUBTFUL * bool(absorber.confidence < SURE or is_mess)
     return _in_observed_frame(result, absorber, offsets) | {"generations": [{"generation": number, **step._asdict()} for number, step in enumerate(history)]}, {
         "wavelength": np.exp((result.pixels["position"] + absorber.centre) / C_KMS),
         **result.pixels,
