@@ -162,7 +162,11 @@ def recipe_as_toml(values: dict[str, Any]) -> str:
     """A whole recipe as the text of a file."""
 
     def pair(key: str, value: Any) -> str:
-        return f"{key} = " + (f"{{ {', '.join(pair(*item) for item in value.items())} }}" if isinstance(value, dict) else json.dumps(value))
+        return f"{key} = " + (
+            f"{{ {', '.join(pair(*item) for item in value.items())} }}"
+            if isinstance(value, dict)
+            else json.dumps(value)
+        )
 
     lines = [pair(key, value) for key, value in values.items() if not isinstance(value, dict)]
     for name, section in values.items():
@@ -210,8 +214,12 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
         return value
     if origin is tuple:
         is_range = arguments[1] is float
-        if not isinstance(value, list | tuple) or not (len(value) == 2 if is_range else 0 < len(value) <= _LONGEST_LIST):
-            raise InputError(f"{key} must be {'[low, high]' if is_range else f'a list of 1 to {_LONGEST_LIST} numbers'}")
+        if not isinstance(value, list | tuple) or not (
+            len(value) == 2 if is_range else 0 < len(value) <= _LONGEST_LIST
+        ):
+            raise InputError(
+                f"{key} must be {'[low, high]' if is_range else f'a list of 1 to {_LONGEST_LIST} numbers'}"
+            )
         items = tuple(_convert(item, arguments[0], key) for item in value)
         if is_range and items[0] > items[1]:
             raise InputError(f"{key} = {list(value)} runs backwards; write [low, high]")

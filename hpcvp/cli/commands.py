@@ -21,7 +21,9 @@ Seed = Annotated[int, Option(help="The same seed gives the same arrays on any nu
 Atomic = Annotated[Path | None, Option(help="A table of lines to add to the built-in ones.")]
 Spectra = Annotated[list[Path] | None, Argument(help="Spectra: FITS or text, gzipped or not.")]
 Manifest = Annotated[Path | None, Option(help="A table of spectra and their options.")]
-Redshifts = Annotated[list[float] | None, Option(help="An absorber's redshift, to 150 km/s; repeatable. [default: search]")]
+Redshifts = Annotated[
+    list[float] | None, Option(help="An absorber's redshift, to 150 km/s; repeatable. [default: search]")
+]
 Ions = Annotated[list[str] | None, Option(help="A lead ion; repeatable. [default: MgII, and CIV in a search]")]
 Resolution = Annotated[str | None, Option(help="Resolving power: 45000, or by range, 3000-4500:41000,4500-9000:47000.")]
 QuasarRedshift = Annotated[float | None, Option(help="The quasar's redshift, which bounds the search.")]
@@ -33,7 +35,9 @@ Masks = Annotated[list[str] | None, Option(help="Observed vacuum Å to ignore, a
 
 
 @app.callback(invoke_without_command=True)
-def overview(context: Context, version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
+def overview(
+    context: Context, version: Annotated[bool, Option("--version", help="Print the version.")] = False
+) -> None:
     """Fit Voigt profiles to quasar absorption lines, in one process or under mpirun or srun."""
     if context.invoked_subcommand is None:
         print(f"hpcvp {hpcvp.__version__}" if version else context.get_help())
@@ -118,17 +122,24 @@ def generate(
     overwrite: Overwrite = False,
 ) -> None:
     """Simulate doublets from a Latin hypercube."""
-    _report(context, hpcvp.generate(out_dir, count=count, recipe=recipe, seed=seed, overwrite=overwrite, comm=context.obj.comm))
+    _report(
+        context,
+        hpcvp.generate(out_dir, count=count, recipe=recipe, seed=seed, overwrite=overwrite, comm=context.obj.comm),
+    )
 
 
 @app.command()
-def train(context: Context, doublets: Doublets, out: Out, recipe: OwnRecipe = None, overwrite: Overwrite = False) -> None:
+def train(
+    context: Context, doublets: Doublets, out: Out, recipe: OwnRecipe = None, overwrite: Overwrite = False
+) -> None:
     """Train a network on simulated doublets."""
     _report(context, hpcvp.train(doublets, out, recipe=recipe, overwrite=overwrite, comm=context.obj.comm))
 
 
 @app.command()
-def tune(context: Context, doublets: Doublets, out: Out, recipe: OwnRecipe = None, overwrite: Overwrite = False) -> None:
+def tune(
+    context: Context, doublets: Doublets, out: Out, recipe: OwnRecipe = None, overwrite: Overwrite = False
+) -> None:
     """Search a grid of network shapes."""
     _report(context, hpcvp.tune(doublets, out, recipe=recipe, overwrite=overwrite, comm=context.obj.comm))
 
@@ -144,7 +155,12 @@ def predict(
     overwrite: Overwrite = False,
 ) -> None:
     """Measure and score one cloud in each doublet of a set."""
-    _report(context, hpcvp.predict(doublets, out, model=model, method=method, atomic=atomic, overwrite=overwrite, comm=context.obj.comm))
+    _report(
+        context,
+        hpcvp.predict(
+            doublets, out, model=model, method=method, atomic=atomic, overwrite=overwrite, comm=context.obj.comm
+        ),
+    )
 
 
 @app.command()
@@ -157,7 +173,9 @@ def mock(
     overwrite: Overwrite = False,
 ) -> None:
     """Simulate whole sightlines as FITS files, with their truth."""
-    _report(context, hpcvp.mock(out_dir, count=count, recipe=recipe, seed=seed, overwrite=overwrite, comm=context.obj.comm))
+    _report(
+        context, hpcvp.mock(out_dir, count=count, recipe=recipe, seed=seed, overwrite=overwrite, comm=context.obj.comm)
+    )
 
 
 @app.command()
@@ -177,7 +195,9 @@ def plot(
     context: Context,
     catalogue: CataloguePath,
     out: Out,
-    limit: Annotated[int | None, Option(help="The most absorbers to draw, the doubtful first. [default: 200; predict: 24]")] = None,
+    limit: Annotated[
+        int | None, Option(help="The most absorbers to draw, the doubtful first. [default: 200; predict: 24]")
+    ] = None,
     system: Annotated[list[int] | None, Option(help="Draw this row of the systems table; repeatable.")] = None,
     overwrite: Overwrite = False,
 ) -> None:

@@ -108,7 +108,11 @@ class Decomposition:
                 self._failed.clear()
                 continue
             children = children or self._try(model, list(self.proposer.pruning(model)))
-            children = children or (self._try(model, self.proposer.growth(model, thorough=True)) if grow and not engine.is_unresolved else [])
+            children = children or (
+                self._try(model, self.proposer.growth(model, thorough=True))
+                if grow and not engine.is_unresolved
+                else []
+            )
             if children:
                 calibrated |= len(self.history) >= 2 or engine.alpha
                 model = self._adopt(model, children, calibrate=calibrated)
@@ -122,12 +126,26 @@ class Decomposition:
         engine, metals = self._engine, int(model.is_metal.sum())
         alpha = (model.head[ALPHA], np.sqrt(engine.covariance()[0][ALPHA, ALPHA])) if engine.alpha else (np.nan, np.nan)
         k = int(parameter_counts(engine, model)[0].sum())
-        self.history.append(Generation(move, metals, len(model.clouds) - metals, k, model.chi2, self.score(model), *(1e-6 * value for value in alpha)))
+        self.history.append(
+            Generation(
+                move,
+                metals,
+                len(model.clouds) - metals,
+                k,
+                model.chi2,
+                self.score(model),
+                *(1e-6 * value for value in alpha),
+            )
+        )
 
     def _try(self, model: Model, moves: list[Move]) -> list[_Child]:
         """The children that beat their parent, best first."""
         engine, children = self._engine, []
-        moves = [move for move in moves if not any(kind == move.kind and abs(at - move.at) < engine.sigma for kind, at in self._failed)]
+        moves = [
+            move
+            for move in moves
+            if not any(kind == move.kind and abs(at - move.at) < engine.sigma for kind, at in self._failed)
+        ]
         moves = [move for move in moves if self._made.count((move.kind, round(move.at / engine.sigma))) < _MOST_REPEATS]
         if not moves:
             return []
@@ -147,7 +165,9 @@ class Decomposition:
         changed = np.concatenate([model.clouds[old], move.new])
         core = engine.footprint(changed)
         covered = np.concatenate([[0], np.cumsum(core)])[footprints]
-        overlap = (covered[..., 1] - covered[..., 0]).sum(axis=1) / np.maximum((footprints[..., 1] - footprints[..., 0]).sum(axis=1), 1)
+        overlap = (covered[..., 1] - covered[..., 0]).sum(axis=1) / np.maximum(
+            (footprints[..., 1] - footprints[..., 0]).sum(axis=1), 1
+        )
         overlap[old] = 0
         neighbours = np.argsort(-overlap, kind="stable")[: min(_MOST_NEIGHBOURS, np.count_nonzero(overlap))]
         still = np.ones(len(model.clouds), bool)
@@ -156,19 +176,38 @@ class Decomposition:
         trial, held = Model(model.head, np.concatenate([model.clouds[still], moving])), int(still.sum())
 
         is_broad = move.kind == "remove" and changed[0, B] > _BROAD_SHARE * (engine.reach[1] - engine.reach[0]) / 2
-        pixels = np.ones(engine.pixels, bool) if is_broad else engine.footprint(np.concatenate([changed, moving]), margin=3)
+        pixels = (
+            np.ones(engine.pixels, bool) if is_broad else engine.footprint(np.concatenate([changed, moving]), margin=3)
+        )
         free = engine.free_parameters(trial.clouds)
         free[:held] = False
         problem, n = engine.problem(trial, free, engine.spans(pixels), calibrate=is_broad)
         elsewhere = squares.sum() - squares[pixels].sum()
         # No cloud costs less than 5, and none saves more than 45.
-        target = model.chi2 - elsewhere - (5 if len(move.new) > len(old) else -45 if len(move.new) < len(old) else {"heat": 2, "disown": -45}.get(move.kind, -12))
+        target = (
+            model.chi2
+            - elsewhere
+            - (
+                5
+                if len(move.new) > len(old)
+                else -45
+                if len(move.new) < len(old)
+                else {"heat": 2, "disown": -45}.get(move.kind, -12)
+            )
+        )
         trial = engine.solve(trial, problem, n, _TRIAL._replace(target=target))
         gain = -np.inf
         if trial.chi2 < target:
             strength, evidence = engine.strengths(trial, held)
-            merged = np.concatenate([model.strength[still], strength]), np.concatenate([model.evidence[still], evidence])
-            gain = parent - self.score(Model(trial.head, trial.clouds, trial.chi2 + elsewhere, *merged)) - _margin(model, move)
+            merged = (
+                np.concatenate([model.strength[still], strength]),
+                np.concatenate([model.evidence[still], evidence]),
+            )
+            gain = (
+                parent
+                - self.score(Model(trial.head, trial.clouds, trial.chi2 + elsewhere, *merged))
+                - _margin(model, move)
+            )
             if gain > 0 and abs(trial.clouds[held:, :THERMAL] - moving[:, :THERMAL]).max(initial=0) > engine.sigma:
                 # A cloud has left the pixels that were fitted, so judge the child on all of them.
                 whole = engine.solve(trial, problem._replace(spans=engine.everywhere), 0, _TRIAL)
@@ -187,7 +226,9 @@ class Decomposition:
         for group in (chosen, chosen[:1]):
             kept = np.delete(model.clouds, np.concatenate([child.touched for child in group]), axis=0)
             clouds = np.concatenate([kept, *(child.rows for child in group)])
-            fitted = engine.fit(Model(group[0].head, clouds[np.argsort(clouds[:, V], kind="stable")]), _POLISH, calibrate=calibrate)
+            fitted = engine.fit(
+                Model(group[0].head, clouds[np.argsort(clouds[:, V], kind="stable")]), _POLISH, calibrate=calibrate
+            )
             if len(group) == 1 or self.score(fitted) < self.score(model) - 0.5 * group[0].gain:
                 break
         for child in group:
@@ -202,7 +243,9 @@ class Decomposition:
     def _mask_spikes(self) -> bool:
         """Mask single pixels far above the model: spikes inside lines, which the continuum could not show."""
         engine = self._engine
-        scale = np.array([min(seen.noise_line / seen.noise_pixel, 1.5) for seen in engine.observations])[engine.segment_of]
+        scale = np.array([min(seen.noise_line / seen.noise_pixel, 1.5) for seen in engine.observations])[
+            engine.segment_of
+        ]
         high = engine.residual * scale
         beside = np.convolve(np.maximum(high, 0), [0.5, 0, 0, 0, 0.5], "same")
         spikes = (high > _SPIKE_SIGMAS) & (high > 3 * beside)

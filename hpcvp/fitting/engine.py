@@ -89,14 +89,18 @@ class Model(NamedTuple):
 
 
 @kernel
-def _solve(scene: Scene, problem: Problem, work: Workspace, theta: np.ndarray, n: int, tolerance: float, effort: Effort) -> tuple[float, bool]:
+def _solve(
+    scene: Scene, problem: Problem, work: Workspace, theta: np.ndarray, n: int, tolerance: float, effort: Effort
+) -> tuple[float, bool]:
     """Leaves ``work.residual`` and ``scene.depth`` at the solution."""
     chi2, converged = minimise(scene, problem, work, theta, n, tolerance, effort) if n else (0.0, True)
     return evaluate(scene, problem, work, theta, np.int64(0), tolerance), converged and chi2 < math.inf
 
 
 @kernel
-def _strengths(scene: Scene, weight: np.ndarray, theta: np.ndarray, first: int, tolerance: float, out: np.ndarray) -> None:
+def _strengths(
+    scene: Scene, weight: np.ndarray, theta: np.ndarray, first: int, tolerance: float, out: np.ndarray
+) -> None:
     for cloud in range(out.shape[1]):
         for ion in range(out.shape[2]):
             place = scene.head + (first + cloud) * scene.stride + COLUMN + ion
@@ -110,7 +114,9 @@ def _limit(scene: Scene, problem: Problem, work: Workspace, theta: np.ndarray, p
 
 
 @kernel
-def _posterior(scene: Scene, problem: Problem, work: Workspace, sampler: Sampler, theta: np.ndarray, chi2: float, tolerance: float) -> tuple[float, float]:
+def _posterior(
+    scene: Scene, problem: Problem, work: Workspace, sampler: Sampler, theta: np.ndarray, chi2: float, tolerance: float
+) -> tuple[float, float]:
     return sample_posterior(scene, problem, work, sampler, theta, chi2, tolerance)
 
 
@@ -121,9 +127,25 @@ class Engine:
     first observation's file sets the velocity scale, and any other may shift.
     """
 
-    def __init__(self, observations: Sequence[Observation], ions: Sequence[str], reach: tuple[float, float], *, widths: str, alpha: bool) -> None:
-        self.observations, self.ions, self.reach, self.widths, self.alpha = observations, [*ions, UNKNOWN], reach, widths, alpha
-        self.scene = scene = build_scene([seen.stretch for seen in observations], self.ions, max_clouds=MAX_CLOUDS + 2, isotopes=alpha)
+    def __init__(
+        self,
+        observations: Sequence[Observation],
+        ions: Sequence[str],
+        reach: tuple[float, float],
+        *,
+        widths: str,
+        alpha: bool,
+    ) -> None:
+        self.observations, self.ions, self.reach, self.widths, self.alpha = (
+            observations,
+            [*ions, UNKNOWN],
+            reach,
+            widths,
+            alpha,
+        )
+        self.scene = scene = build_scene(
+            [seen.stretch for seen in observations], self.ions, max_clouds=MAX_CLOUDS + 2, isotopes=alpha
+        )
         self.work = likelihood.build_workspace(scene, max_clouds=MAX_CLOUDS + 2)
         self.pixels = len(scene.position)
         error = np.concatenate([seen.error for seen in observations])
@@ -139,7 +161,12 @@ class Engine:
         self.effort_spent = 0
 
         # Whole lines, one row for each segment that they fall in.
-        placed = [(index, line) for index, seen in enumerate(observations) for line in seen.stretch.lines if line.ion != UNKNOWN]
+        placed = [
+            (index, line)
+            for index, seen in enumerate(observations)
+            for line in seen.stretch.lines
+            if line.ion != UNKNOWN
+        ]
         self.lines = [line for _, line in placed]
         self.line_segment = np.array([index for index, _ in placed])
         self.line_ion = np.array([self.ions.index(line.ion) for line in self.lines])
@@ -155,7 +182,12 @@ class Engine:
         self._segment_keys = _SEGMENT_STRIDE * np.arange(len(observations))
 
         self.narrowest = float(np.clip(_NARROWEST_FWHMS * FWHM_PER_SIGMA * self.sigma, *_NARROWEST_RANGE))
-        metal = [reach, (self.narrowest, _WIDEST_UNRESOLVED_B if self.is_unresolved else WIDE_B[1]), (0, 1), *[WIDE_LOGN] * len(self.ions)]
+        metal = [
+            reach,
+            (self.narrowest, _WIDEST_UNRESOLVED_B if self.is_unresolved else WIDE_B[1]),
+            (0, 1),
+            *[WIDE_LOGN] * len(self.ions),
+        ]
         self.cloud_limits = np.zeros((2, scene.stride, len(LIMITS)))  # of an interloper, and of a metal cloud
         self.cloud_limits[:, :, :2] = metal
         self.cloud_limits[0, V, :2] = scene.position.min(), scene.position.max()
@@ -173,7 +205,11 @@ class Engine:
             family = [other for other, peer in enumerate(self.observations) if peer.file == seen.file]
             if seen.file != self.observations[0].file:
                 ties[at + SHIFT] = 1 + PER_SEGMENT * family[0] + SHIFT
-                self.head_limits[at + SHIFT, :KNEE] = -10 * _SHIFT_SIGMA_KMS, 10 * _SHIFT_SIGMA_KMS, _SHIFT_SIGMA_KMS**-2 / len(family)
+                self.head_limits[at + SHIFT, :KNEE] = (
+                    -10 * _SHIFT_SIGMA_KMS,
+                    10 * _SHIFT_SIGMA_KMS,
+                    _SHIFT_SIGMA_KMS**-2 / len(family),
+                )
             if shown := [other for other in black if other in family]:
                 nearest = min(shown, key=lambda other: abs(self.observations[other].stretch.position[0] - position[0]))
                 ties[at + ZERO] = 1 + PER_SEGMENT * nearest + ZERO
@@ -200,7 +236,10 @@ class Engine:
         blend a little better than the truth does, and ruins the total.
         """
         columns = self.cloud_limits[1, COLUMN:-1]
-        columns[:, STIFFNESS], columns[:, KNEE] = _THIN_STIFFNESS, np.log10(2 * _TYPICAL_B / np.maximum(self.weakest[:-1], 1e-30))
+        columns[:, STIFFNESS], columns[:, KNEE] = (
+            _THIN_STIFFNESS,
+            np.log10(2 * _TYPICAL_B / np.maximum(self.weakest[:-1], 1e-30)),
+        )
         try:
             yield
         finally:
@@ -228,7 +267,9 @@ class Engine:
             labels = np.where(labels == 1, -1 - np.arange(len(labels)), labels)
             slots = np.full(len(labels), FIXED)
             slots[labels != 0] = count + np.unique(labels[labels != 0], return_inverse=True)[1]
-        limits = np.concatenate([self.head_limits, self.cloud_limits[model.is_metal.view(np.int8)].reshape(-1, len(LIMITS))])
+        limits = np.concatenate(
+            [self.head_limits, self.cloud_limits[model.is_metal.view(np.int8)].reshape(-1, len(LIMITS))]
+        )
         slot = np.concatenate([head, slots])
         return Problem(self.flux, self.weight, spans, slot, limits), int(slot.max()) + 1
 
@@ -237,7 +278,9 @@ class Engine:
         theta = model.theta
         chi2, converged = _solve(self.scene, problem, self.work, theta, n, self.tolerance, effort)
         self.effort_spent += n + 10
-        return Model(theta[: self.scene.head], theta[self.scene.head :].reshape(-1, self.scene.stride), chi2, converged=converged)
+        return Model(
+            theta[: self.scene.head], theta[self.scene.head :].reshape(-1, self.scene.stride), chi2, converged=converged
+        )
 
     def strengths(self, model: Model, first: int = 0) -> np.ndarray:
         """Σ depth/σ and Σ (depth/σ)² of the clouds from ``first`` on: shape (2, clouds, ions)."""
@@ -250,7 +293,10 @@ class Engine:
         free = self.free_parameters(model.clouds) if free is None else free
         self.last, self.last_count = self.problem(model, free, self.everywhere, calibrate=calibrate)
         fitted = self.solve(model, self.last, self.last_count, effort)
-        self.residual, self.depth = self.work.residual[: self.pixels].astype(float), self.scene.depth[: self.pixels].astype(float)
+        self.residual, self.depth = (
+            self.work.residual[: self.pixels].astype(float),
+            self.scene.depth[: self.pixels].astype(float),
+        )
         n = self.last_count
         self.curvature = self.work.curvature[: n * n].reshape(n, n).copy()
         strength, evidence = self.strengths(fitted)
@@ -284,7 +330,9 @@ class Engine:
         problem, n = self.problem(model, labels, self.everywhere, calibrate=True)
         problem.limits[self.scene.head + cloud * self.scene.stride + B, LOWER] = WIDE_B[0]
         best, sampler = self.solve(model, problem, n, Effort()), build_sampler(n)
-        return sampler.summary, *_posterior(self.scene, problem, self.work, sampler, best.theta, best.chi2, self.tolerance)
+        return sampler.summary, *_posterior(
+            self.scene, problem, self.work, sampler, best.theta, best.chi2, self.tolerance
+        )
 
     def half_widths(self, clouds: np.ndarray) -> np.ndarray:
         """How far, in km/s, each cloud darkens the spectrum."""
@@ -294,10 +342,14 @@ class Engine:
     def footprints(self, clouds: np.ndarray, margin: float = 0.0) -> np.ndarray:
         """The pixels [first, stop) under each line of each cloud, ``margin`` LSF σ wider: shape (clouds, lines, 2)."""
         half = (self.half_widths(clouds) + margin * self.sigma)[:, None] * (-1, 1) + clouds[:, V, None]
-        found = self._keys.searchsorted(self._line_keys[:, None] + half[:, None]) * (clouds[:, COLUMN + self.line_ion, None] > ABSENT)
+        found = self._keys.searchsorted(self._line_keys[:, None] + half[:, None]) * (
+            clouds[:, COLUMN + self.line_ion, None] > ABSENT
+        )
         loose = clouds[:, -1] > ABSENT
         if loose.any():
-            found[loose, : len(self._segment_keys)] = self._keys.searchsorted(self._segment_keys[:, None] + half[loose, None])
+            found[loose, : len(self._segment_keys)] = self._keys.searchsorted(
+                self._segment_keys[:, None] + half[loose, None]
+            )
         return found
 
     def footprint(self, clouds: np.ndarray, margin: float = 0.0, ion: int | None = None) -> np.ndarray:

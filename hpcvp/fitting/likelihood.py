@@ -228,7 +228,9 @@ def evaluate(scene: Scene, problem: Problem, work: Workspace, theta: np.ndarray,
 
 
 @helper
-def line_strength(scene: Scene, weight: np.ndarray, theta: np.ndarray, place: int, tolerance: float) -> tuple[float, float]:
+def line_strength(
+    scene: Scene, weight: np.ndarray, theta: np.ndarray, place: int, tolerance: float
+) -> tuple[float, float]:
     """Σ depth/σ and Σ (depth/σ)² of the one column at ``theta[place]``, alone, over every pixel."""
     linear = square = widen(zeros())
     for index in range(len(scene.segments)):
@@ -246,7 +248,9 @@ LIMIT_DELTA_CHI2 = 9.0
 
 
 @helper
-def upper_limit(scene: Scene, problem: Problem, work: Workspace, theta: np.ndarray, place: int, tolerance: float) -> float:
+def upper_limit(
+    scene: Scene, problem: Problem, work: Workspace, theta: np.ndarray, place: int, tolerance: float
+) -> float:
     """The 3σ upper limit on the log N at ``theta[place]``, all else held. NaN where no pixel bounds it."""
     kept, probe = theta[place], 11.0
     theta[place] = probe

@@ -41,7 +41,9 @@ def measure(engine: Engine, model: Model, *, criterion: str, seed: int, free: np
     system = _fit_quality(engine, model)
     # The criteria are those of the least χ², which the search's prior against saturation stops just short of.
     best = engine.solve(model, engine.last, engine.last_count, Effort(30, 0.05))
-    system |= {name.replace("-", "_"): criterion_value(name, best.chi2, k, strength, system["pixels"]) for name in CRITERIA}
+    system |= {
+        name.replace("-", "_"): criterion_value(name, best.chi2, k, strength, system["pixels"]) for name in CRITERIA
+    }
     metals, summary = np.flatnonzero(model.is_metal), None
     limited = black_columns(engine, model)
     if len(metals) == 1 and is_automatic and not engine.is_unresolved:
@@ -57,14 +59,20 @@ def measure(engine: Engine, model: Model, *, criterion: str, seed: int, free: np
 
     profiles = widths.line_profiles(engine, model, covariance, *widths.cloud_extents(engine, model))
     lines = [{"transition": line, **widths.measure_line(line, found)} for line, found in profiles.items()]
-    lead = sorted((row for row in lines if row["transition"].ion == engine.ions[0]), key=lambda row: -row["transition"].strength)
+    lead = sorted(
+        (row for row in lines if row["transition"].ion == engine.ions[0]), key=lambda row: -row["transition"].strength
+    )
     system |= _lead_widths(lead, profiles, seed, bool(len(metals)))
     if engine.is_unresolved:
         ratio = system.get("doublet_ratio", 0) - 2 * system.get("doublet_ratio_err", 0)
         limited |= model.present & (not ratio > _THIN_DOUBLET_RATIO)
 
     f = SPIC_WEIGHTS.get(criterion)
-    each = (criterion_value(criterion, 0, k, strength, system["pixels"]) / max(k.sum(), 1) * k) if f is None else spic_penalty(k, strength, f)
+    each = (
+        (criterion_value(criterion, 0, k, strength, system["pixels"]) / max(k.sum(), 1) * k)
+        if f is None
+        else spic_penalty(k, strength, f)
+    )
     components = []
     for number, cloud in enumerate([*metals, *np.flatnonzero(~model.is_metal)]):
         shared = {"component": number, "strength": strength[cloud], "penalty": each[cloud]}
@@ -75,16 +83,25 @@ def measure(engine: Engine, model: Model, *, criterion: str, seed: int, free: np
             columns = (posterior.MEDIAN, posterior.DEVIATION, posterior.LOW, posterior.HIGH)
             for row in components if label != "logn" and model.clouds[metals[0], THERMAL] == 0 else components[:1]:
                 if row["component"] == 0:
-                    row |= {label + suffix: values[column] for suffix, column in zip(("", "_err", "_lo", "_hi"), columns, strict=True)}
+                    row |= {
+                        label + suffix: values[column]
+                        for suffix, column in zip(("", "_err", "_lo", "_hi"), columns, strict=True)
+                    }
         totals[0] |= {"logn": components[0]["logn"], "logn_err": components[0]["logn_err"]}
     for row in components:
         floor = engine.narrowest if summary is None else WIDE_B[0]
-        row["flags"] |= flags.UNRESOLVED * (engine.is_unresolved or row["b_lo"] - 0.5 * row["b_err"] < floor) | system["flags"]
+        row["flags"] |= (
+            flags.UNRESOLVED * (engine.is_unresolved or row["b_lo"] - 0.5 * row["b_err"] < floor) | system["flags"]
+        )
 
     own = [row["flags"] for row in components if row["ion"] == engine.ions[0]]
     system["flags"] |= totals[0]["flags"] | (lead[0]["flags"] & flags.MISSING_PIXELS if lead else flags.NO_DATA)
-    system["flags"] |= int(np.bitwise_or.reduce([0, *own])) & (flags.BLENDED | flags.SINGULAR) | flags.MISSING_PIXELS * (len(lead) < 2)
-    system["flags"] |= flags.UNRESOLVED * (engine.is_unresolved or bool(own) and all(bits & flags.UNRESOLVED for bits in own))
+    system["flags"] |= int(np.bitwise_or.reduce([0, *own])) & (
+        flags.BLENDED | flags.SINGULAR
+    ) | flags.MISSING_PIXELS * (len(lead) < 2)
+    system["flags"] |= flags.UNRESOLVED * (
+        engine.is_unresolved or bool(own) and all(bits & flags.UNRESOLVED for bits in own)
+    )
     system |= {"n_components": len(metals), "n_interlopers": len(model.clouds) - len(metals)}
     system |= {"logn_total": totals[0]["logn"], "logn_total_err": totals[0]["logn_err"]}
     if engine.alpha:
@@ -100,10 +117,16 @@ def _fit_quality(engine: Engine, model: Model) -> Row:
     """χ² on the scale of single pixels, and the noise beside the lead ion's strongest line."""
     valid = engine.weight[: engine.pixels] > 0
     first = engine.observations[engine.line_segment[np.argmax(engine.line_opacity * (engine.line_ion == 0))]]
-    squares = engine.residual**2 * np.array([(seen.noise_line / seen.noise_pixel) ** 2 for seen in engine.observations])[engine.segment_of]
+    squares = (
+        engine.residual**2
+        * np.array([(seen.noise_line / seen.noise_pixel) ** 2 for seen in engine.observations])[engine.segment_of]
+    )
     pixels, absorbed = int(valid.sum()), valid & (engine.depth > 0.02)
     poor = False
-    for chi2, dof, worst in ((squares.sum(), pixels - engine.last_count, _POOR_OVERALL), (squares[absorbed].sum(), absorbed.sum(), _POOR_IN_LINES)):
+    for chi2, dof, worst in (
+        (squares.sum(), pixels - engine.last_count, _POOR_OVERALL),
+        (squares[absorbed].sum(), absorbed.sum(), _POOR_IN_LINES),
+    ):
         poor |= chi2 > worst * dof and chi2_sigmas(chi2, dof) > POOR_SIGMAS
     clear = first.error[(first.error > 0) & (first.flux > _THIN_DEPTH)]
     return {
@@ -126,10 +149,16 @@ def _lead_widths(lead: list[Row], profiles: dict, seed: int, is_found: bool) -> 
         return row
     if len(lead) > 1 and row["ew_rest_2"] > 0:
         ratio = row["ew_rest"] / row["ew_rest_2"]
-        row |= {"doublet_ratio": ratio, "doublet_ratio_err": np.hypot(row["ew_rest_err"], ratio * row["ew_rest_2_err"]) / row["ew_rest_2"]}
+        row |= {
+            "doublet_ratio": ratio,
+            "doublet_ratio_err": np.hypot(row["ew_rest_err"], ratio * row["ew_rest_2_err"]) / row["ew_rest_2"],
+        }
 
     def best(line: Row) -> widths.Profile:
-        return min(profiles[line["transition"]], key=lambda profile: profile.error.mean() / max(np.mean(profile.error > 0), 1e-3) ** 2)
+        return min(
+            profiles[line["transition"]],
+            key=lambda profile: profile.error.mean() / max(np.mean(profile.error > 0), 1e-3) ** 2,
+        )
 
     row["v"] = np.nan_to_num(widths.velocity_quantiles(best(lead[0]), [0.5])[0])
     # Optical depths come from the strongest line that is far from black, or else from the weakest.
@@ -140,13 +169,19 @@ def _lead_widths(lead: list[Row], profiles: dict, seed: int, is_found: bool) -> 
 
 
 def _with_error(name: str, value: float, error: float, *, interval: bool = True) -> Row:
-    return {name: value, f"{name}_err": error} | ({f"{name}_lo": value - error, f"{name}_hi": value + error} if interval else {})
+    return {name: value, f"{name}_err": error} | (
+        {f"{name}_lo": value - error, f"{name}_hi": value + error} if interval else {}
+    )
 
 
-def _cloud_rows(engine: Engine, model: Model, cloud: int, covariance: np.ndarray, undetermined: np.ndarray, limited: np.ndarray) -> list[Row]:
+def _cloud_rows(
+    engine: Engine, model: Model, cloud: int, covariance: np.ndarray, undetermined: np.ndarray, limited: np.ndarray
+) -> list[Row]:
     """One row for each ion of a cloud: a measurement, or else an upper limit."""
     values, is_metal = model.clouds[cloud], model.is_metal[cloud]
-    block = slice(engine.scene.head + cloud * engine.scene.stride, engine.scene.head + (cloud + 1) * engine.scene.stride)
+    block = slice(
+        engine.scene.head + cloud * engine.scene.stride, engine.scene.head + (cloud + 1) * engine.scene.stride
+    )
     variance, unknown = covariance[block, block], undetermined[block]
     width, share, pair = values[B], values[THERMAL], variance[B : THERMAL + 1, B : THERMAL + 1]
     masses = {line.ion: line.mass for line in engine.lines}
@@ -171,7 +206,9 @@ def _cloud_rows(engine: Engine, model: Model, cloud: int, covariance: np.ndarray
         row["b_lo"] = max(row["b_lo"], 0)
         if values[COLUMN + ion] > ABSENT:
             row |= _with_error("logn", values[COLUMN + ion], np.sqrt(variance[COLUMN + ion, COLUMN + ion]))
-            row["flags"] = flags.LOWER_LIMIT * limited[cloud, ion] | flags.SINGULAR * unknown[[V, B, COLUMN + ion]].any()
+            row["flags"] = (
+                flags.LOWER_LIMIT * limited[cloud, ion] | flags.SINGULAR * unknown[[V, B, COLUMN + ion]].any()
+            )
         else:
             row["logn"] = engine.upper_limit(model, cloud, ion)
             row["flags"] = flags.NO_DATA if np.isnan(row["logn"]) else flags.UPPER_LIMIT | flags.NOT_DETECTED
@@ -186,7 +223,10 @@ def _total(engine: Engine, model: Model, ion: int, covariance: np.ndarray, compo
     clouds, name = np.flatnonzero(model.present[:, ion]), engine.ions[ion]
     if not len(clouds):
         return {"ion": name, "logn": np.nan, "logn_err": np.nan, "flags": flags.NOT_DETECTED}
-    columns, places = 10 ** model.clouds[clouds, COLUMN + ion], engine.scene.head + clouds * engine.scene.stride + COLUMN + ion
+    columns, places = (
+        10 ** model.clouds[clouds, COLUMN + ion],
+        engine.scene.head + clouds * engine.scene.stride + COLUMN + ion,
+    )
     shares = columns / columns.sum()
     bits = flags.LOWER_LIMIT * any(row["flags"] & flags.LOWER_LIMIT for row in components if row["ion"] == name)
     error = np.sqrt(max(shares @ covariance[np.ix_(places, places)] @ shares, 0))
@@ -198,14 +238,27 @@ def _limits_alone(engine: Engine, model: Model) -> list[Row]:
     row = np.array([0, min(max(2 * engine.sigma, 5), 30), 0, *[ABSENT] * len(engine.ions)])
     assumed = model._replace(clouds=np.vstack([row, model.clouds]))
     limits = {name: engine.upper_limit(assumed, 0, ion) for ion, name in enumerate(engine.ions[:-1])}
-    return [{"ion": name, "component": 0, "logn": limit, "flags": flags.NOT_DETECTED | (flags.UPPER_LIMIT if limit > 0 else flags.NO_DATA)} for name, limit in limits.items()]
+    return [
+        {
+            "ion": name,
+            "component": 0,
+            "logn": limit,
+            "flags": flags.NOT_DETECTED | (flags.UPPER_LIMIT if limit > 0 else flags.NO_DATA),
+        }
+        for name, limit in limits.items()
+    ]
 
 
 def _data_rows(engine: Engine, model: Model, covariance: np.ndarray) -> tuple[list[Row], dict[str, np.ndarray]]:
     """The segments and their pixels, with the fitted continuum divided out and errors on the scale of single pixels."""
     (level, zero), segments = widths.continuum_correction(engine, model), []
     for index, seen in enumerate(engine.observations):
-        row = {"file": seen.file, "pixels": len(seen.flux), "noise_pixel": seen.noise_pixel, "noise_line": seen.noise_line}
+        row = {
+            "file": seen.file,
+            "pixels": len(seen.flux),
+            "noise_pixel": seen.noise_pixel,
+            "noise_line": seen.noise_line,
+        }
         for name, place in (("shift", 1 + PER_SEGMENT * index + SHIFT), ("zero", 1 + PER_SEGMENT * index + ZERO)):
             row |= _with_error(name, model.head[place], np.sqrt(covariance[place, place]), interval=False)
         segments.append(row)
@@ -217,5 +270,7 @@ def _data_rows(engine: Engine, model: Model, covariance: np.ndarray) -> tuple[li
         "error": error / level * (engine.weight[: engine.pixels] > 0),
         "continuum": np.concatenate([seen.continuum for seen in engine.observations]) * level,
         "model": 1 - (1 - zero) * engine.depth,
-        "resolution": np.concatenate([np.broadcast_to(seen.stretch.resolution, seen.flux.shape) for seen in engine.observations]),
+        "resolution": np.concatenate(
+            [np.broadcast_to(seen.stretch.resolution, seen.flux.shape) for seen in engine.observations]
+        ),
     }

@@ -50,7 +50,10 @@ class Proposer:
         self._mix = (engine.line_ion == np.arange(len(engine.ions) - 1)[:, None]) * relative
         self._widths = np.array(_SCAN_WIDTHS[: 2 if engine.is_unresolved else 3]) * engine.sigma
         sizes = [float(seen.stretch.width.mean()) for seen in engine.observations]
-        filters = {size: [lsf_filter(width / size) for width in self._widths] for size in {round(size, 1) or size for size in sizes}}
+        filters = {
+            size: [lsf_filter(width / size) for width in self._widths]
+            for size in {round(size, 1) or size for size in sizes}
+        }
         self._filters = [[taps / taps.max() for taps in filters[round(size, 1) or size]] for size in sizes]
         self.active = np.ones(len(engine.ions) - 1, bool)  # the ions that new clouds get
 
@@ -98,10 +101,14 @@ class Proposer:
                 precision = line_error[own] ** -2
                 error[ion] = precision.sum(axis=0) ** -0.5
                 # An unrelated line deepens one member only, so none may be believed far beyond the others.
-                ceiling = np.where(1 - depth[own] < light[own], np.inf, 1.6 * line_tau[own] + 2.5 * line_error[own]).min(axis=0)
+                ceiling = np.where(
+                    1 - depth[own] < light[own], np.inf, 1.6 * line_tau[own] + 2.5 * line_error[own]
+                ).min(axis=0)
                 tau[ion] = np.minimum((line_tau[own] * precision).sum(axis=0) * error[ion] ** 2, ceiling)
         # Where the lead ion is black, its companions show the structure.
-        ratio = np.maximum((tau * seen).sum(axis=1) / max((tau[0] * seen).sum(), 1e-9), 0)[:, None] * self.active[:, None]
+        ratio = (
+            np.maximum((tau * seen).sum(axis=1) / max((tau[0] * seen).sum(), 1e-9), 0)[:, None] * self.active[:, None]
+        )
         precision = np.divide(ratio, error, out=np.zeros_like(error), where=error > 0) ** 2 * (error[0] > 0.15)
         precision[0] = error[0] ** -2
         spread = precision.sum(axis=0) ** -0.5
@@ -111,7 +118,11 @@ class Proposer:
         rows = []
         for peak, left, right in prominent_peaks(profile, spread, _FIRST_PEAK_SIGMAS):
             half = np.flatnonzero(profile[left : right + 1] > profile[peak] / 2) + left
-            near = min(max(peak - half[0], 1), max(half[-1] - peak, 1)) if left < half[0] or half[-1] < right else len(half) / 2
+            near = (
+                min(max(peak - half[0], 1), max(half[-1] - peak, 1))
+                if left < half[0] or half[-1] < right
+                else len(half) / 2
+            )
             b, dilution = self._shape(np.sqrt(max(((near + 0.5) * self.step / 1.177) ** 2 - self._widths[0] ** 2, 0)))
             rows.append(self._row(self.velocity[peak], b, tau[:, peak] * max(dilution, 1.3)))
         return np.array(rows).reshape(-1, engine.scene.stride)
@@ -128,7 +139,9 @@ class Proposer:
         metal = np.flatnonzero(model.is_metal)
         halves = engine.half_widths(model.clouds[metal])
         under = abs(self.velocity - model.clouds[metal, V, None]) < halves[:, None]
-        for peak in local_peaks(gain, np.where(under.any(axis=0) & (not engine.is_unresolved), _ADD_BESIDE, _ADD_ALONE), 4):
+        for peak in local_peaks(
+            gain, np.where(under.any(axis=0) & (not engine.is_unresolved), _ADD_BESIDE, _ADD_ALONE), 4
+        ):
             b, dilution = self._shape(self._widths[width_of[peak]])
             tau = dilution * pull[width_of[peak], :, peak] / stiffness[width_of[peak], :, peak]
             moves.append(Move("add", self.velocity[peak], (), self._row(self.velocity[peak], b, tau)[None], gain[peak]))
@@ -139,15 +152,25 @@ class Proposer:
             thawed = self._thawed(row)
             if thawed is not row and not engine.is_unresolved:
                 moves.append(Move("widen", row[V], (cloud,), thawed[None], promise))
-            if engine.widths == "auto" and row[THERMAL] == 0 and np.count_nonzero(model.evidence[cloud] > _WORTH_HEATING) > 1:
-                moves.append(Move("heat", row[V], (cloud,), thawed[None] + 0.5 * (np.arange(len(row)) == THERMAL), promise))
-            if model.evidence[cloud].sum() > _WORTH_SPLITTING and (thorough or promise > (_ADD_ALONE if engine.is_unresolved else _SPLIT)):
+            if (
+                engine.widths == "auto"
+                and row[THERMAL] == 0
+                and np.count_nonzero(model.evidence[cloud] > _WORTH_HEATING) > 1
+            ):
+                moves.append(
+                    Move("heat", row[V], (cloud,), thawed[None] + 0.5 * (np.arange(len(row)) == THERMAL), promise)
+                )
+            if model.evidence[cloud].sum() > _WORTH_SPLITTING and (
+                thorough or promise > (_ADD_ALONE if engine.is_unresolved else _SPLIT)
+            ):
                 moves += _splits(thawed, cloud, promise, thorough)
 
         alone = (np.maximum(signal, 0) ** 2 / (information + 1e-30))[:, :-1]
         explained = np.zeros(engine.pixels + 1)  # what a metal cloud at each pixel would gain
         np.maximum.at(explained, self._pixel.ravel(), np.tile(gain * (pull[:, 0] > 0).any(axis=0), len(self._pixel)))
-        for pixel in local_peaks(alone.max(axis=0), np.where(thorough & (engine.depth > 0.01), _INTERLOPER_BESIDE, _INTERLOPER_ALONE), 6):
+        for pixel in local_peaks(
+            alone.max(axis=0), np.where(thorough & (engine.depth > 0.01), _INTERLOPER_BESIDE, _INTERLOPER_ALONE), 6
+        ):
             number = alone[:, pixel].argmax()
             if thorough or alone[number, pixel] > 1.05 * explained[max(0, pixel - 1) : pixel + 2].max():
                 (b, dilution), position = self._shape(self._widths[number]), engine.scene.position[pixel]
@@ -187,7 +210,9 @@ class Proposer:
         for size, kind in ((2, "merge"), (3, "merge 3")):
             for group in zip(*(order[at:] for at in range(size)), strict=False):
                 members = list(group)
-                if doubtful[members].sum() >= size - 1 and np.ptp(clouds[members, V]) < 0.6 * (halves[group[0]] + halves[group[-1]]):
+                if doubtful[members].sum() >= size - 1 and np.ptp(clouds[members, V]) < 0.6 * (
+                    halves[group[0]] + halves[group[-1]]
+                ):
                     yield Move(kind, clouds[members, V].mean(), group, _merged(clouds[members]))
 
     def _interloper(self, position: float, b: float, tau: float) -> np.ndarray:
@@ -200,7 +225,12 @@ class Proposer:
         engine = self._engine
         taus = 10 ** row[COLUMN + engine.line_ion] * engine.line_opacity / row[B]
         if taus.max() < 1 or engine.line_ion[taus.argmax()] != 0:
-            yield Move("disown", row[V], (cloud,), self._interloper(engine.line_position[taus.argmax()] + row[V], row[B], taus.max()))
+            yield Move(
+                "disown",
+                row[V],
+                (cloud,),
+                self._interloper(engine.line_position[taus.argmax()] + row[V], row[B], taus.max()),
+            )
 
     def _as_metal(self, row: np.ndarray, cloud: int) -> Iterator[Move]:
         """An interloper that lies where the lead ion could be may be a cloud whose other lines another hides."""

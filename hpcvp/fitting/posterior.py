@@ -30,9 +30,9 @@ _RIDGE_DEPTH = 7.0
 _LONGEST_STRIDE_DEX = 0.2
 # The logistic distribution of this scale covers a unit Gaussian with little waste and heavier tails.
 _LOGISTIC_SCALE = 0.62
-_ROUND, _MOST_SAMPLES = 128, 4096
+_ROUND, _MOST_SAMPLES = 64, 4096
 #: Sampling stops at this effective sample size, and a posterior that cannot reach a third of it is flagged.
-WANTED_SAMPLES = 200
+WANTED_SAMPLES = 150
 # Weights may be off by a few per cent, so the model may be this many times less exact than in the fit.
 _SAMPLING_SLACK = 4.0
 _BINS = 240
@@ -59,7 +59,7 @@ def _points(n: int) -> np.ndarray:
     points = np.random.default_rng(0).random((_MOST_SAMPLES, n))
     for axis, base in enumerate((2, 3, 5)):
         digits = np.arange(_MOST_SAMPLES)[:, None] // base ** np.arange(13) % base
-        half_cell = 0.5 * base ** -np.ceil(np.log(2 * _ROUND) / np.log(base) - 1e-9)
+        half_cell = 0.5 * base ** -np.ceil(np.log(4 * _ROUND) / np.log(base) - 1e-9)
         points[:, axis] = np.clip((digits @ float(base) ** -np.arange(1, 14) + half_cell) % 1, 1e-4, 1 - 1e-4)
     return points
 
@@ -179,7 +179,10 @@ def _draw(problem: Problem, sampler: Sampler, number: int, first: int, last: int
         for j in range(i + 1, m):
             pull += sampler.factors[at + j * m + i] * values[j]
         centre = centres[node, i] + along * (centres[node + 1, i] - centres[node, i])
-        middle, scale = centre - pull / sampler.factors[at + i * m + i], _LOGISTIC_SCALE / sampler.factors[at + i * m + i]
+        middle, scale = (
+            centre - pull / sampler.factors[at + i * m + i],
+            _LOGISTIC_SCALE / sampler.factors[at + i * m + i],
+        )
         lower, upper = problem.limits[sampler.owners[i], LOWER], problem.limits[sampler.owners[i], UPPER]
         middle = min(max(middle, lower), upper)
         below = 1 / (1 + math.exp((middle - lower) / scale)) if middle - lower < 12 * scale else 0.0
@@ -240,7 +243,9 @@ def sample_posterior(
     sampler.cumulative[first], highest = 0.0, centres[first, n - 1]
     for node in range(first, last):
         area = math.exp(sampler.heights[node]) + math.exp(sampler.heights[node + 1])
-        sampler.cumulative[node + 1] = sampler.cumulative[node] + area * (centres[node + 1, n - 1] - centres[node, n - 1])
+        sampler.cumulative[node + 1] = sampler.cumulative[node] + area * (
+            centres[node + 1, n - 1] - centres[node, n - 1]
+        )
         if sampler.heights[node + 1] > -2:
             highest = centres[node + 1, n - 1]
     if not sampler.cumulative[last] > 0:

@@ -26,7 +26,9 @@ def black_columns(engine: Engine, model: Model) -> np.ndarray:
     """For each (cloud, ion), whether even its weakest line is black there, so that anything could hide in it."""
     pixel = engine.pixel_at(model.clouds[:, V])
     seen = np.append(engine.weight[: engine.pixels] > 0, False)[pixel]
-    dark = np.append(1 - engine.depth < np.clip(1 / np.maximum(engine.weight[: engine.pixels], 1e-9), _BLACK, 2 * _BLACK), False)[pixel]
+    dark = np.append(
+        1 - engine.depth < np.clip(1 / np.maximum(engine.weight[: engine.pixels], 1e-9), _BLACK, 2 * _BLACK), False
+    )[pixel]
     black = np.zeros(model.present.shape, bool)
     for ion in np.unique(engine.line_ion):
         own = engine.line_ion == ion
@@ -43,7 +45,9 @@ def settle_saturation(engine: Engine, model: Model, free: np.ndarray) -> tuple[M
         near = abs(model.clouds[:, V] - model.clouds[cloud, V]) < halves[cloud] + 0.5 * halves
         moving = free * near[:, None]
         moving[place] = 0
-        problem, n = engine.problem(model, moving, engine.spans(engine.footprint(model.clouds[near], margin=3)), calibrate=False)
+        problem, n = engine.problem(
+            model, moving, engine.spans(engine.footprint(model.clouds[near], margin=3)), calibrate=False
+        )
         best = engine.solve(model, problem, 0, _EFFORT).chi2
         summed = near & (model.clouds[:, COLUMN + ion] > ABSENT)
 

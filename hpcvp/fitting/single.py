@@ -35,14 +35,16 @@ from hpcvp.physics.detection import (
     take_pixels,
 )
 from hpcvp.physics.instrument import lsf_sigma_kms
-from hpcvp.physics.lanes import WIDTH, greatest, load, padded, root, store, where_positive
+from hpcvp.physics.lanes import WIDTH, greatest, load, padded, root, store, total, where_positive, zeros
 from hpcvp.physics.scene import COLUMN, B, Scene, V, doublet_scene, pack
 
 METHODS = ("network", "fit", "posterior")
 _NETWORK, _FIT, _POSTERIOR = range(3)
 #: Rows of a result's ``estimate``. Its columns are the value, its error, and the 16th and 84th percentiles.
 ESTIMATED = ("v", "b", "logn")
-SCORES = np.dtype([(name, float) for name in ("chi2", "ew_rest", "ew_rest_err", "snr")] + [("dof", int), ("flags", int)])
+SCORES = np.dtype(
+    [(name, float) for name in ("chi2", "ew_rest", "ew_rest_err", "snr")] + [("dof", int), ("flags", int)]
+)
 
 _PLACES = (V, B, COLUMN)
 _LEAST_PIXELS = 8
@@ -76,14 +78,13 @@ def _load_row(bench: _Bench, flux: np.ndarray, error: np.ndarray) -> tuple[int, 
     finder, problem, blue, red, noise = bench.finder, bench.wide, 0, 0, 0.0
     for member in range(2):
         take_pixels(finder, member, flux[member], error[member])
-        at, valid = member * finder.depth.shape[1] + finder.margin, 0
+        at, valid = member * finder.depth.shape[1] + finder.margin, zeros()
         for pixel in range(0, finder.pixels, WIDTH):
             variance, place = load(finder.variance, at + pixel), member * finder.pixels + pixel
             store(problem.flux, place, 1.0 - load(finder.depth, at + pixel))
             store(problem.weight, place, where_positive(variance, 1.0 / root(greatest(variance, 1e-37))))
-        for variance in finder.variance[member]:
-            valid += variance > 0
-        blue, red = red, valid
+            valid += where_positive(variance, zeros() + 1.0)
+        blue, red = red, int(total(valid))
         noise = noise or continuum_level(finder, member, np.int64(0), np.int64(0))[0]
     return blue, red, noise
 
@@ -92,7 +93,7 @@ def _load_row(bench: _Bench, flux: np.ndarray, error: np.ndarray) -> tuple[int, 
 def _misfit(bench: _Bench, chi2: float, dof: int) -> float:
     """The σ by which the χ² just evaluated is too high, over the whole row or in the absorbing region."""
     finder, local, count = bench.finder, 0.0, 0
-    for pixel in range(finder.pixels):
+    for pixel in range(finder.bounds[0], finder.bounds[1]):
         if finder.inside[pixel]:
             for place in (pixel, finder.pixels + pixel):
                 local += bench.work.residual[place] ** 2
@@ -137,7 +138,9 @@ def _refine(bench: _Bench, theta: np.ndarray, dof: int, tolerance: float) -> tup
     poor = not _misfit(bench, evaluate(scene, bench.wide, work, theta, np.int64(0), tolerance), dof) < POOR_SIGMAS
     pressed = False
     for place in _PLACES:
-        pressed |= not bench.boxed.limits[head + place, LOWER] < theta[head + place] < bench.boxed.limits[head + place, UPPER]
+        pressed |= (
+            not bench.boxed.limits[head + place, LOWER] < theta[head + place] < bench.boxed.limits[head + place, UPPER]
+        )
     left, found = not bench.has_box, 0
     if poor or pressed:
         saturated = theta[head + COLUMN] >= bench.boxed.limits[head + COLUMN, UPPER]
@@ -222,7 +225,9 @@ def _estimate(bench: _Bench, theta: np.ndarray, dof: int, tolerance: float) -> t
         found |= flags.NOT_CONVERGED * (samples < WANTED_SAMPLES / 3)
         for label in range(3 * left):  # under a wide prior a long thin tail can drag the mean far away
             summary[label, MEAN] = summary[label, MEDIAN]
-    is_open = highest >= problem.limits[head + COLUMN, UPPER] - 1e-6 or (left and highest > summary[2, MEAN] + UNBOUNDED_DEX)
+    is_open = highest >= problem.limits[head + COLUMN, UPPER] - 1e-6 or (
+        left and highest > summary[2, MEAN] + UNBOUNDED_DEX
+    )
     is_dark = theta[head + COLUMN] + math.log10(scene.lines[0]["opacity"] / theta[head + B]) > 0
     found |= flags.LOWER_LIMIT * (is_open and is_dark)
     found |= flags.UNRESOLVED * (summary[1, LOW] - 0.5 * summary[1, DEVIATION] < problem.limits[head + B, LOWER])
@@ -233,17 +238,18 @@ def _estimate(bench: _Bench, theta: np.ndarray, dof: int, tolerance: float) -> t
 def _equivalent_width(bench: _Bench, v: float, score: np.void) -> None:
     """Of the blue member, over its absorbing regions or else around ``v``. The model fills missing pixels."""
     scene, finder, problem = bench.scene, bench.finder, bench.wide
-    anywhere, width, variance = False, 0.0, 0.0
-    for pixel in range(finder.pixels):
-        anywhere |= finder.inside[pixel]
+    anywhere, width, variance = finder.bounds[1] > 0, 0.0, 0.0
     centre, reach = scene.lines[0]["position"] + v, 3 * scene.sigma[0] + 10
-    for pixel in range(finder.pixels):
+    for pixel in range(finder.bounds[0], finder.bounds[1] if anywhere else finder.pixels):
         if finder.inside[pixel] if anywhere else abs(scene.position[pixel] - centre) < reach:
             valid = problem.weight[pixel] > 0
             width += scene.width[pixel] * (1 - problem.flux[pixel] if valid else scene.depth[pixel])
             variance += (scene.width[pixel] / problem.weight[pixel]) ** 2 if valid else 0.0
     if variance > 0:
-        score["ew_rest"], score["ew_rest_err"] = width * bench.angstroms_per_kms, math.sqrt(variance) * bench.angstroms_per_kms
+        score["ew_rest"], score["ew_rest_err"] = (
+            width * bench.angstroms_per_kms,
+            math.sqrt(variance) * bench.angstroms_per_kms,
+        )
 
 
 @kernel
@@ -258,7 +264,11 @@ def _measure(
         if blue + red < _LEAST_PIXELS:
             score["flags"] = flags.NO_DATA
             continue
-        found, dof, tolerance = flags.MISSING_PIXELS * (blue + red < 2 * bench.finder.pixels), blue + red - 3, _tolerance_for(noise)
+        found, dof, tolerance = (
+            flags.MISSING_PIXELS * (blue + red < 2 * bench.finder.pixels),
+            blue + red - 3,
+            _tolerance_for(noise),
+        )
         detected = find_doublet(bench.finder, BLUE_SIGMA, RED_SIGMA if red else 0.0)
         for label in range(3):
             value, low, high = proposal[row, label, 0], proposal[row, label, 1], proposal[row, label, 2]
@@ -271,7 +281,9 @@ def _measure(
             found |= more
         for label in range(3):
             place = head + _PLACES[label]
-            theta[place] = min(bench.wide.limits[place, UPPER], max(bench.wide.limits[place, LOWER], summary[label, MEAN]))
+            theta[place] = min(
+                bench.wide.limits[place, UPPER], max(bench.wide.limits[place, LOWER], summary[label, MEAN])
+            )
         chi2 = evaluate(scene, bench.wide, bench.work, theta, np.int64(0), tolerance)
         if not (chi2 < math.inf and abs(summary[2, MEAN]) < math.inf):
             score["flags"] = found | flags.NOT_CONVERGED
@@ -313,7 +325,12 @@ class SingleCloudFitter:
     """
 
     def __init__(
-        self, doublet: tuple[Transition, Transition], velocity: np.ndarray, resolution: float, method: str, box: np.ndarray | None
+        self,
+        doublet: tuple[Transition, Transition],
+        velocity: np.ndarray,
+        resolution: float,
+        method: str,
+        box: np.ndarray | None,
     ) -> None:
         scene = doublet_scene(doublet, velocity, resolution, max_clouds=2)
         theta = pack(scene, np.zeros((2, scene.stride)))

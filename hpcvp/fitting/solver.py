@@ -70,7 +70,12 @@ def _linearise(scene: Scene, problem: Problem, work: Workspace, theta: np.ndarra
             continue
         state, value = work.state[problem.slot[place]], theta[place]
         lower, upper = problem.limits[place, LOWER], problem.limits[place, UPPER]
-        state["owner"], state["gradient"], state["knee"], state["chain"] = place, work.gradient[problem.slot[place]], 0, 1
+        state["owner"], state["gradient"], state["knee"], state["chain"] = (
+            place,
+            work.gradient[problem.slot[place]],
+            0,
+            1,
+        )
         state["down"], state["up"], state["scale"] = lower - value, upper - value, 0.25 * (upper - lower)
         if place < scene.head:
             continue

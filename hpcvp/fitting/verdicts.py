@@ -18,5 +18,3 @@ def chi2_sigmas(chi2: float, dof: float) -> float:
     """How many Gaussian σ a χ² lies above its expectation (Wilson and Hilferty's cube root)."""
     spread = 2 / (9 * max(dof, 1))
     return ((chi2 / max(dof, 1)) ** (1 / 3) - 1 + spread) / math.sqrt(spread)
-
-

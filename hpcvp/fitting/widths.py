@@ -33,10 +33,14 @@ class Profile(NamedTuple):
 def continuum_correction(engine: Engine, model: Model) -> tuple[np.ndarray, np.ndarray]:
     """The fitted factor on the continuum, and the zero level, at each pixel."""
     terms = model.head[1:].reshape(-1, PER_SEGMENT)[engine.segment_of]
-    return 1 + np.polynomial.polynomial.polyval(engine.scene.abscissa[: engine.pixels], terms[:, CONTINUUM:].T, tensor=False), terms[:, ZERO]
+    return 1 + np.polynomial.polynomial.polyval(
+        engine.scene.abscissa[: engine.pixels], terms[:, CONTINUUM:].T, tensor=False
+    ), terms[:, ZERO]
 
 
-def line_profiles(engine: Engine, model: Model, covariance: np.ndarray, centres: np.ndarray, halves: np.ndarray) -> dict[Transition, list[Profile]]:
+def line_profiles(
+    engine: Engine, model: Model, covariance: np.ndarray, centres: np.ndarray, halves: np.ndarray
+) -> dict[Transition, list[Profile]]:
     """Each line's profile in each file, over the velocities within ``halves`` of ``centres``."""
     scene, (level, zero) = engine.scene, continuum_correction(engine, model)
     weight = engine.weight[: engine.pixels].astype(float)
@@ -52,11 +56,17 @@ def line_profiles(engine: Engine, model: Model, covariance: np.ndarray, centres:
         # The line alone: the same scene, with every other line transparent.
         alone = scene.lines.copy()
         alone["opacity"] *= (alone["ion"] == ion) & (abs(alone["position"] - line.position) < 30)
-        own = transmission(scene._replace(lines=alone), model.theta)[pixels] if (model.clouds[:, COLUMN + ion] > ABSENT).any() else np.ones(len(pixels))
+        own = (
+            transmission(scene._replace(lines=alone), model.theta)[pixels]
+            if (model.clouds[:, COLUMN + ion] > ABSENT).any()
+            else np.ones(len(pixels))
+        )
         flux = own + engine.residual[pixels] * error[pixels]
         powers = (scene.width[pixels] * flux) @ np.vander(scene.abscissa[pixels], CONTINUUM_TERMS, increasing=True)
         terms = slice(at + CONTINUUM, at + PER_SEGMENT)
-        profile = Profile(velocity[inside], scene.width[pixels], flux, error[pixels], own, powers @ covariance[terms, terms] @ powers)
+        profile = Profile(
+            velocity[inside], scene.width[pixels], flux, error[pixels], own, powers @ covariance[terms, terms] @ powers
+        )
         profiles.setdefault(line, []).append(profile)
     return profiles
 
@@ -67,10 +77,16 @@ def measure_line(line: Transition, profiles: list[Profile]) -> dict[str, Any]:
     for _, width, flux, error, _, continuum_variance in profiles:
         floor = np.maximum(error, 1e-3)
         values.append([width @ (1 - flux), width @ apparent_optical_depth(flux, floor)])
-        variances.append(np.array([np.sum((width * error) ** 2), np.sum((width * error / np.maximum(flux, floor)) ** 2)]) + continuum_variance)
+        variances.append(
+            np.array([np.sum((width * error) ** 2), np.sum((width * error / np.maximum(flux, floor)) ** 2)])
+            + continuum_variance
+        )
         black, missing = black or bool((flux < floor).any()), missing or not error.all()
     weights = 1 / np.array(variances)
-    (area, tau), (area_error, tau_error) = (weights * values).sum(axis=0) / weights.sum(axis=0), weights.sum(axis=0) ** -0.5
+    (area, tau), (area_error, tau_error) = (
+        (weights * values).sum(axis=0) / weights.sum(axis=0),
+        weights.sum(axis=0) ** -0.5,
+    )
     is_seen, angstroms = tau > 3 * tau_error or area > 3 * area_error, line.wavelength / C_KMS
     column = (max(tau, 1e-9) if is_seen else max(tau, 0) + 3 * tau_error) / (np.sqrt(np.pi) * OPACITY * line.strength)
     return {
@@ -78,7 +94,9 @@ def measure_line(line: Transition, profiles: list[Profile]) -> dict[str, Any]:
         "ew_rest_err": area_error * angstroms,
         "logn_aod": np.log10(column),
         "logn_aod_err": tau_error / max(tau, 1e-9) / np.log(10) if is_seen else np.nan,
-        "flags": flags.LOWER_LIMIT * (black and is_seen) | flags.UPPER_LIMIT * (not is_seen) | flags.MISSING_PIXELS * missing,
+        "flags": flags.LOWER_LIMIT * (black and is_seen)
+        | flags.UPPER_LIMIT * (not is_seen)
+        | flags.MISSING_PIXELS * missing,
     }
 
 
@@ -86,7 +104,9 @@ def line_sigmas(profiles: list[Profile]) -> float:
     """The significance of a line's data, with its fitted shape as the matched filter."""
     signal = square = 0.0
     for profile in profiles:
-        weight = np.divide(1 - profile.model, profile.error**2, out=np.zeros_like(profile.error), where=profile.error > 0)
+        weight = np.divide(
+            1 - profile.model, profile.error**2, out=np.zeros_like(profile.error), where=profile.error > 0
+        )
         signal, square = signal + weight @ (1 - profile.flux), square + weight @ (1 - profile.model)
     return signal / np.sqrt(square) if square > 0 else 0.0
 
@@ -100,7 +120,9 @@ def velocity_quantiles(profile: Profile, shares: list[float]) -> np.ndarray:
 def velocity_spread(profile: Profile, seed: int) -> tuple[float, float]:
     """Δv90, and its error from redrawing the noise."""
     noise = np.random.default_rng(seed).standard_normal((_REDRAWS, len(profile.flux))) * profile.error
-    summed = np.cumsum(apparent_optical_depth(profile.flux + noise, np.maximum(profile.error, 1e-3)) * profile.width, axis=1)
+    summed = np.cumsum(
+        apparent_optical_depth(profile.flux + noise, np.maximum(profile.error, 1e-3)) * profile.width, axis=1
+    )
     ends = [profile.velocity[(summed >= share * summed[:, -1:]).argmax(axis=1)] for share in (0.05, 0.95)]
     low, high = velocity_quantiles(profile, [0.05, 0.95])
     return high - low, float(np.sqrt(np.var(ends[1] - ends[0]) + profile.width.mean() ** 2 / 24))

@@ -19,7 +19,9 @@ _TYPICAL_WIDTH = 0.1
 Loss = Callable[[Any, Any], Any]
 
 
-def build_network(network: Network, shapes: list[tuple[int, ...]], mean: np.ndarray, spread: np.ndarray) -> tuple[Any, Loss]:
+def build_network(
+    network: Network, shapes: list[tuple[int, ...]], mean: np.ndarray, spread: np.ndarray
+) -> tuple[Any, Loss]:
     """A new model for inputs of these ``shapes`` and labels of this ``mean`` and ``spread``, with its loss.
 
     The loss takes the labels and the model's output, and gives one value for each doublet.

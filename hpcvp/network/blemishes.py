@@ -22,7 +22,9 @@ def add_blemishes(flux: np.ndarray, error: np.ndarray, velocity: np.ndarray, rng
 
     rows = some(_INTERLOPER_SHARE)
     member = rng.integers(2, size=len(rows))
-    centre, width, depth = rng.uniform([-_INTERLOPER_REACH_KMS, 3, 0], [_INTERLOPER_REACH_KMS, 12, 0.8], (len(rows), 3)).T
+    centre, width, depth = rng.uniform(
+        [-_INTERLOPER_REACH_KMS, 3, 0], [_INTERLOPER_REACH_KMS, 12, 0.8], (len(rows), 3)
+    ).T
     dip = (depth**2)[:, None] * np.exp(-0.5 * np.minimum(((velocity - centre[:, None]) / width[:, None]) ** 2, 60))
     # Dimming the flux dims its noise too; put back what photon statistics would leave.
     noise = error[rows, member] * np.sqrt(dip * (1 - dip)) * rng.standard_normal(dip.shape, np.float32)

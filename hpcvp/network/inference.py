@@ -23,7 +23,9 @@ class Predictor:
         try:
             self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no narrower base
-            raise InputError(f"{name}: its graph does not load ({one_line(error)[:90]}); copy or train it again") from None
+            raise InputError(
+                f"{name}: its graph does not load ({one_line(error)[:90]}); copy or train it again"
+            ) from None
         self._velocity, self._encode = velocity, Encoder(recipe, velocity)
         inputs = sorted(self._session.get_inputs(), key=lambda tensor: -len(tensor.shape))
         self._names = [tensor.name for tensor in inputs]

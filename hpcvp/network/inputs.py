@@ -51,7 +51,9 @@ def _bridge(finder: Finder, member: int, first: int, stop: int, worst: float, ou
 
 
 @kernel
-def _describe(finder: Finder, flux: np.ndarray, error: np.ndarray, first: int, pixels: np.ndarray, scalars: np.ndarray) -> None:
+def _describe(
+    finder: Finder, flux: np.ndarray, error: np.ndarray, first: int, pixels: np.ndarray, scalars: np.ndarray
+) -> None:
     length = pixels.shape[1]
     for row in range(len(flux)):
         out, square, variance = pixels[row], 0.0, 0.0
@@ -75,7 +77,9 @@ def _describe(finder: Finder, flux: np.ndarray, error: np.ndarray, first: int, p
             for member in range(2):
                 # −ln F, bent smoothly into a straight line where the flux is within the noise of zero.
                 light = 1 - out[pixel, member]
-                out[pixel, 2 + member] = -0.5 * math.log(np.float32(0.5 * (light + math.sqrt(light * light + variance + 1e-4))))
+                out[pixel, 2 + member] = -0.5 * math.log(
+                    np.float32(0.5 * (light + math.sqrt(light * light + variance + 1e-4)))
+                )
                 out[pixel, member] *= 3 / size
 
 

@@ -24,10 +24,18 @@ def _optimizer(training: Training, steps: int) -> Any:
     rate: Any = training.learning_rate
     if training.schedule == "cosine":
         warm_up = math.ceil(_WARM_UP_SHARE * steps)
-        rate = keras.optimizers.schedules.CosineDecay(0.0, max(1, steps - warm_up), warmup_target=rate, warmup_steps=warm_up)
+        rate = keras.optimizers.schedules.CosineDecay(
+            0.0, max(1, steps - warm_up), warmup_target=rate, warmup_steps=warm_up
+        )
     if training.optimizer == "muon":
-        return keras.optimizers.Muon(rate, exclude_layers=["head"], ns_steps=3, weight_decay=0.02, adam_weight_decay=None, global_clipnorm=10.0)
-    return keras.optimizers.Adam(rate, global_clipnorm=10.0) if training.optimizer == "adam" else keras.optimizers.RMSprop(rate)
+        return keras.optimizers.Muon(
+            rate, exclude_layers=["head"], ns_steps=3, weight_decay=0.02, adam_weight_decay=None, global_clipnorm=10.0
+        )
+    return (
+        keras.optimizers.Adam(rate, global_clipnorm=10.0)
+        if training.optimizer == "adam"
+        else keras.optimizers.RMSprop(rate)
+    )
 
 
 class Trainer:
@@ -55,7 +63,9 @@ class Trainer:
             value, parts = gradients(inputs, truth)
             if averager.is_shared:  # as one tensor, since Horovod's cost is per tensor and not per byte
                 flat = averager.mean(tf.concat([tf.reshape(part, [-1]) for part in parts], 0))
-                parts = [tf.reshape(part, like.shape) for part, like in zip(tf.split(flat, sizes), variables, strict=True)]
+                parts = [
+                    tf.reshape(part, like.shape) for part, like in zip(tf.split(flat, sizes), variables, strict=True)
+                ]
             self._optimizer.apply(parts, variables)
             return value
 

@@ -13,7 +13,9 @@ _LINE_EVERY_S = 10.0
 
 
 @contextlib.contextmanager
-def progress(team: Team, title: str, total: int, done: int = 0, *, shown: bool = True) -> Iterator[Callable[[int], None]]:
+def progress(
+    team: Team, title: str, total: int, done: int = 0, *, shown: bool = True
+) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each amount of work done. Silent unless hpcvp's logger is at INFO."""
     if not (shown and team.is_root and log.isEnabledFor(logging.INFO)):
         yield lambda amount: None

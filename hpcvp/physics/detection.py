@@ -26,6 +26,7 @@ class Finder(NamedTuple):
     variance: np.ndarray
     significance: np.ndarray
     inside: np.ndarray  # of an absorbing region that counts
+    bounds: np.ndarray  # the first pixel inside, and the one after the last
 
 
 def lsf_filter(sigma_pixels: float) -> np.ndarray:
@@ -39,7 +40,8 @@ def build_finder(pixels: int, sigma_pixels: float, *, rows: int = 2) -> Finder:
     """A finder for an LSF whose σ is ``sigma_pixels``."""
     lsf = lsf_filter(sigma_pixels)
     shape = (rows, pixels + len(lsf))
-    return Finder(pixels, len(lsf) // 2, lsf, padded(shape), padded(shape), padded(shape), np.zeros(pixels, bool))
+    arrays = padded(shape), padded(shape), padded(shape), np.zeros(pixels, bool), np.zeros(2, np.int64)
+    return Finder(pixels, len(lsf) // 2, lsf, *arrays)
 
 
 @helper
@@ -64,7 +66,10 @@ def continuum_level(finder: Finder, row: int, first: int, stop: int) -> tuple[fl
         count = weights = depths = zeros()
         for start, end in ((0, first if clipped else stop), (stop, finder.pixels)):
             for pixel in range(start, end, WIDTH):
-                depth, variance = load(finder.depth, at + pixel), leading(load(finder.variance, at + pixel), end - pixel)
+                depth, variance = (
+                    load(finder.depth, at + pixel),
+                    leading(load(finder.variance, at + pixel), end - pixel),
+                )
                 test = 9.0 * variance - depth * depth if clipped else variance
                 weight = where_positive(test, 1.0 / greatest(variance, 1e-30))
                 count, weights, depths = count + weight * variance, weights + weight, depths + weight * depth
@@ -106,20 +111,21 @@ def find_doublet(finder: Finder, blue_sigma: float, red_sigma: float) -> bool:
     blue, red, variance = finder.significance[0], finder.significance[1], finder.variance[0, finder.margin :]
     for member in range(2):
         filter_row(finder, member)
-    for pixel in range(finder.pixels):
+    for pixel in range(finder.bounds[0], finder.bounds[1]):
         finder.inside[pixel] = False
-    pixel, found = 0, False
+    pixel, found, finder.bounds[0], finder.bounds[1] = 0, False, 0, 0
     while pixel < finder.pixels:
         if blue[np.uint64(pixel)] < blue_sigma:
-            pixel += 1
+            pixel += 1 if total(greatest(load(blue, pixel) - 0.999 * blue_sigma, 0.0)) > 0 else WIDTH
             continue
         first, pixel = grow_region(blue, variance, pixel, finder.pixels)
         confirmed = False
         for inner in range(first, pixel):
             confirmed |= red[inner] >= red_sigma
-        for inner in range(first, pixel):
-            finder.inside[inner] = confirmed
-        found |= confirmed
+        if confirmed:
+            for inner in range(first, pixel):
+                finder.inside[inner] = True
+            finder.bounds[0], finder.bounds[1], found = finder.bounds[0] if found else first, pixel, True
     return found
 
 
@@ -154,7 +160,9 @@ def apparent_optical_depth(flux: np.ndarray, error: np.ndarray) -> np.ndarray:
     return -np.log(np.maximum(flux, error))
 
 
-def optical_depth_quantiles(position: np.ndarray, width: np.ndarray, tau: np.ndarray, shares: list[float]) -> np.ndarray:
+def optical_depth_quantiles(
+    position: np.ndarray, width: np.ndarray, tau: np.ndarray, shares: list[float]
+) -> np.ndarray:
     """The positions at which the summed optical depth first reaches these shares of its total."""
     summed = np.concatenate([[0], np.cumsum(tau * width)])
     edges = np.concatenate([position[:1] - width[:1] / 2, position + width / 2])

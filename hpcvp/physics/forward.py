@@ -92,7 +92,7 @@ def _place_profiles(
     """List the profiles that reach positions [low, high]. Returns their number and the 1/h² that they need."""
     segment = scene.segments[index]
     shift = theta[1 + PER_SEGMENT * index + SHIFT]
-    count, sharpness = 0, 0.0
+    count, sharpness, e_folds = 0, 0.0, -math.log(tolerance)
     for cloud in range(scene.head, len(theta), scene.stride):
         ion, column = -1, 0.0
         for number in range(segment["first_line"], segment["stop_line"]):
@@ -113,11 +113,12 @@ def _place_profiles(
             profile = scene.profiles[count]
             profile["cloud"], profile["line"], profile["centre"] = cloud, number, centre
             profile["b"], profile["tau"], profile["a"] = b, tau, a
-            profile["reach"] = b * math.sqrt(max(wing, saturation - math.log(tolerance)))
+            profile["reach"] = b * math.sqrt(max(wing, saturation + e_folds))
             count += 1
             if away < 6:
                 sharpness = max(sharpness, (_CORE + _EDGES * saturation) / (b * b))
-    return count, sharpness
+    # The error of the sum falls exponentially with 1/h, so a looser tolerance allows a coarser grid.
+    return count, (sharpness + 1 / (COARSEST_STEP_SIGMAS * segment["sigma"]) ** 2) * e_folds / -math.log(TOLERANCE)
 
 
 @inlined
@@ -141,7 +142,7 @@ def render(
     for pixel in range(first, stop):
         depth[np.uint64(pixel)] = 0
     low, high = scene.position[first] - reach, scene.position[stop - 1] + reach
-    count, sharpness = _place_profiles(scene, theta, index, low, high, tolerance, only)
+    count, needed = _place_profiles(scene, theta, index, low, high, tolerance, only)
     low, high = np.inf, -np.inf
     for number in range(count):
         profile = scene.profiles[number]
@@ -153,8 +154,6 @@ def render(
     if first >= stop:
         return Rendering(index, 0, stop, stop, 0)
 
-    # The error of the sum falls exponentially with 1/h, so a looser tolerance allows a coarser grid.
-    needed = (sharpness + (COARSEST_STEP_SIGMAS * segment["sigma"]) ** -2) * math.log(tolerance) / math.log(TOLERANCE)
     level = 0
     while level < segment["levels"] - 1 and needed * scene.grids[index, level]["step"] ** 2 > 1:
         level += 1
@@ -167,7 +166,10 @@ def render(
         grid["built"], grid["built_stop"] = min(first, grid["built"]), max(stop, grid["built_stop"])
 
     step, per_step, taps = grid["step"], 1 / grid["step"], grid["taps"]
-    begin, end = _first_sample(scene, segment, per_step, first), _first_sample(scene, segment, per_step, stop - 1) + taps
+    begin, end = (
+        _first_sample(scene, segment, per_step, first),
+        _first_sample(scene, segment, per_step, stop - 1) + taps,
+    )
     for sample in range(begin, end + WIDTH, WIDTH):
         store(fine, sample, 0.0)
     dark, dark_stop = end, begin
@@ -206,7 +208,10 @@ def differentiate(scene: Scene, rendering: Rendering, number: int, slopes: np.nd
     if first >= stop:
         return stop, stop
     step, per_step, taps, row = grid["step"], 1 / grid["step"], grid["taps"], fine.shape[1]
-    begin, end = _first_sample(scene, segment, per_step, first), _first_sample(scene, segment, per_step, stop - 1) + taps
+    begin, end = (
+        _first_sample(scene, segment, per_step, first),
+        _first_sample(scene, segment, per_step, stop - 1) + taps,
+    )
     for sample in range(begin, end, WIDTH):
         for plane in range(1, 4):
             store(fine, plane * row + sample, 0.0)

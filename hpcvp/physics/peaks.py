@@ -14,7 +14,9 @@ def local_peaks(values: np.ndarray, threshold: np.ndarray | float, half: int) ->
     """The places above ``threshold`` that nothing within ``half`` of them exceeds."""
     inner = values[1:-1]
     places = np.flatnonzero((inner > values[:-2]) & (inner >= values[2:]) & (values > threshold)[1:-1]) + 1
-    return np.array([at for at in places.tolist() if values[at] >= values[max(0, at - half) : at + half + 1].max()], int)
+    return np.array(
+        [at for at in places.tolist() if values[at] >= values[max(0, at - half) : at + half + 1].max()], int
+    )
 
 
 def prominent_peaks(profile: np.ndarray, spread: np.ndarray, sigmas: float) -> Iterator[tuple[int, int, int]]:

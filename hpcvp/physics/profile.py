@@ -35,7 +35,9 @@ def absorb(
     return transmission(scene, theta)
 
 
-def model_flux(wavelength: ArrayLike, ion: str, *, z: ArrayLike, logn: ArrayLike, b: ArrayLike, resolution: ArrayLike) -> np.ndarray:
+def model_flux(
+    wavelength: ArrayLike, ion: str, *, z: ArrayLike, logn: ArrayLike, b: ArrayLike, resolution: ArrayLike
+) -> np.ndarray:
     """The normalised flux in pixels centred at ``wavelength`` (vacuum Å, ascending) from all the lines of ``ion``.
 
     ``z``, ``logn`` (cm⁻²) and ``b`` (km/s) are numbers, or arrays with one entry a cloud. ``resolution`` is the
@@ -44,7 +46,15 @@ def model_flux(wavelength: ArrayLike, ion: str, *, z: ArrayLike, logn: ArrayLike
     table, position = atomic_table(), log_velocity(np.asarray(wavelength, float))
     z, logn, b = np.broadcast_arrays(*np.atleast_1d(z, logn, b))
     power = np.asarray(resolution, float)
-    if len(position) < 2 or not (np.diff(position) > 0).all() or not (b >= MIN_B).all() or not (power > 0).all() or not np.isfinite([z, logn, b]).all():
-        raise InputError(f"model_flux: give ascending wavelengths, finite clouds with b ≥ {MIN_B} km/s, and a positive resolution")
+    if (
+        len(position) < 2
+        or not (np.diff(position) > 0).all()
+        or not (b >= MIN_B).all()
+        or not (power > 0).all()
+        or not np.isfinite([z, logn, b]).all()
+    ):
+        raise InputError(
+            f"model_flux: give ascending wavelengths, finite clouds with b ≥ {MIN_B} km/s, and a positive resolution"
+        )
     clouds = np.column_stack([C_KMS * np.log1p(z), b, np.zeros(len(b)), logn])
     return absorb(position, pixel_widths(position), power, table.ions[table.name(ion)], [table.name(ion)], clouds)

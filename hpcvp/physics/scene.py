@@ -96,9 +96,7 @@ class Scene(NamedTuple):
     depth: np.ndarray  # 1 − flux in each pixel
 
 
-def build_scene(
-    stretches: Sequence[Stretch], ions: Sequence[str], *, max_clouds: int, isotopes: bool = False
-) -> Scene:
+def build_scene(stretches: Sequence[Stretch], ions: Sequence[str], *, max_clouds: int, isotopes: bool = False) -> Scene:
     """Lay out ``stretches`` for clouds that hold ``ions``. ``isotopes`` splits lines at any resolution."""
     segments = np.zeros(len(stretches), SEGMENT)
     grids = np.zeros((len(stretches), _MAX_LEVELS), GRID)

@@ -34,7 +34,13 @@ def residual_bands(row: Sequence[Axes], paired: Paired) -> None:
         else:
             middle = (edges[1:] + edges[:-1])[full] / 2
             for band in _BANDS:
-                axes.fill_between(middle, *np.transpose([np.percentile(groups[number], band) for number in full]), color=CLOUD, alpha=0.28, lw=0)
+                axes.fill_between(
+                    middle,
+                    *np.transpose([np.percentile(groups[number], band) for number in full]),
+                    color=CLOUD,
+                    alpha=0.28,
+                    lw=0,
+                )
             axes.plot(middle, [np.median(groups[number]) for number in full], ".", color=DATA)
         axes.axhline(0, color="#999999", lw=0.7)
         axes.set(xlabel=f"reference {name}", ylabel="measured − reference")
@@ -47,7 +53,15 @@ def _cloud_figures(paired: Paired) -> Iterator[tuple[str, Figure]]:
     figure, axes = panels(3)
     for each, (label, name) in zip(axes[0], LABELS.items(), strict=True):
         rows, true = paired.rows[:_MOST_POINTS], paired.reference[label][:_MOST_POINTS]
-        each.errorbar(true, rows[label], np.nan_to_num(rows[f"{label}_err"]) if len(true) < 200 else None, fmt=".", ms=5 if len(true) < 200 else 2, lw=0.6, color=CLOUD)
+        each.errorbar(
+            true,
+            rows[label],
+            np.nan_to_num(rows[f"{label}_err"]) if len(true) < 200 else None,
+            fmt=".",
+            ms=5 if len(true) < 200 else 2,
+            lw=0.6,
+            color=CLOUD,
+        )
         each.axline((true[0], true[0]), slope=1, color=MODEL, lw=0.8)
         each.set(xlabel=f"reference {name}", ylabel=f"measured {name}")
     yield "One to one", figure
@@ -79,7 +93,9 @@ def _pixel_figure(fits: PixelFits) -> tuple[str, Figure]:
 
 def survey_figure(ew_rest: np.ndarray, sigmas: np.ndarray, found: np.ndarray) -> tuple[str, Figure]:
     figure, axes = panels(2)
-    for each, values, name in zip(axes[0], (sigmas, ew_rest), ("weaker member's significance (σ)", "rest equivalent width (Å)"), strict=True):
+    for each, values, name in zip(
+        axes[0], (sigmas, ew_rest), ("weaker member's significance (σ)", "rest equivalent width (Å)"), strict=True
+    ):
         values = np.maximum(values, 1e-3 * values.max())
         edges = np.geomspace(values.min() * 0.99, values.max() * 1.01, 13)
         each.stairs(binned_shares(values, found, edges)[0], edges, baseline=None, color=CLOUD, lw=1.5)
@@ -92,26 +108,60 @@ def _number(value: object) -> str:
     return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def comparison_page(title: str, metrics: dict[str, Any], paired: Paired, fits: PixelFits, figures: list[tuple[str, Figure]]) -> str:
+def comparison_page(
+    title: str, metrics: dict[str, Any], paired: Paired, fits: PixelFits, figures: list[tuple[str, Figure]]
+) -> str:
     """One self-contained page. ``metrics`` are plain, as in metrics.json."""
-    body = [page.tag("p", f"{metrics['compared']:,} clouds compared. R² is the usual one, against the variance of the reference.")]
+    body = [
+        page.tag(
+            "p", f"{metrics['compared']:,} clouds compared. R² is the usual one, against the variance of the reference."
+        )
+    ]
     if "survey" in metrics:
-        body += [page.tag("h2", "The survey"), page.table(("figure", "value"), [(name.replace("_", " "), _number(value)) for name, value in metrics["survey"].items()])]
+        body += [
+            page.tag("h2", "The survey"),
+            page.table(
+                ("figure", "value"),
+                [(name.replace("_", " "), _number(value)) for name, value in metrics["survey"].items()],
+            ),
+        ]
     if metrics["compared"]:
-        rows = [(name, *(_number(metrics[label][column]) for column in _COLUMNS), _number(metrics[label]["ks"]["p"])) for label, name in LABELS.items()]
+        rows = [
+            (name, *(_number(metrics[label][column]) for column in _COLUMNS), _number(metrics[label]["ks"]["p"]))
+            for label, name in LABELS.items()
+        ]
         body += [page.tag("h2", "Clouds"), page.table(("", *_COLUMNS.values(), "KS p"), rows)]
         figures = [*figures, *_cloud_figures(paired)]
     if metrics.get("totals"):
-        body += [page.tag("h2", "Total columns"), page.table(list(metrics["totals"][0]), [list(map(_number, row.values())) for row in metrics["totals"][:200]])]
+        body += [
+            page.tag("h2", "Total columns"),
+            page.table(
+                list(metrics["totals"][0]), [list(map(_number, row.values())) for row in metrics["totals"][:200]]
+            ),
+        ]
     if len(fits.chi2[0]):
         rows = [
-            (name.replace("_", " "), *(_number(metrics[name][side].get(what)) for side in ("catalogue", "reference") for what in ("mean", "std")), _number(metrics[name]["ks"]["p"]))
+            (
+                name.replace("_", " "),
+                *(
+                    _number(metrics[name][side].get(what))
+                    for side in ("catalogue", "reference")
+                    for what in ("mean", "std")
+                ),
+                _number(metrics[name]["ks"]["p"]),
+            )
             for name in ("chi2_per_pixel", "normalised_residuals")
         ]
-        body += [page.tag("h2", "Pixels"), page.table(("", "mean", "spread", "reference mean", "reference spread", "KS p"), rows)]
+        body += [
+            page.tag("h2", "Pixels"),
+            page.table(("", "mean", "spread", "reference mean", "reference spread", "KS p"), rows),
+        ]
         figures = [*figures, _pixel_figure(fits)]
     for heading, figure in figures:
         image = io.BytesIO()
         figure.savefig(image, format="png", dpi=100)
-        body += [page.tag("h2", heading), page.tag("img", src=f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}", alt=heading)]
+        body += [
+            page.tag("h2", heading),
+            page.tag("img", src=f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}", alt=heading),
+        ]
     return page.document(title, *body)

@@ -48,7 +48,10 @@ def label_metrics(paired: Paired, label: str) -> dict[str, Any]:
 
 def pixel_metrics(fits: PixelFits) -> dict[str, Any]:
     def described(pair: tuple[np.ndarray, np.ndarray]) -> dict[str, Any]:
-        summaries = [{"mean": values.mean(), "median": np.median(values), "std": values.std()} if len(values) else {} for values in pair]
+        summaries = [
+            {"mean": values.mean(), "median": np.median(values), "std": values.std()} if len(values) else {}
+            for values in pair
+        ]
         return {"catalogue": summaries[0], "reference": summaries[1], "ks": ks_test(*pair)}
 
     return {"chi2_per_pixel": described(fits.chi2), "normalised_residuals": described(fits.residuals)}
@@ -57,7 +60,9 @@ def pixel_metrics(fits: PixelFits) -> dict[str, Any]:
 def binned_shares(values: np.ndarray, hits: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The share of ``hits`` in each bin of ``values`` (NaN in an empty one), and the number in it."""
     counts = np.histogram(values, edges)[0]
-    return np.divide(np.histogram(values[hits], edges)[0], counts, out=np.full(len(counts), np.nan), where=counts > 0), counts
+    return np.divide(
+        np.histogram(values[hits], edges)[0], counts, out=np.full(len(counts), np.nan), where=counts > 0
+    ), counts
 
 
 def plain(value: Any) -> Any:

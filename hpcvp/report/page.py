@@ -20,7 +20,9 @@ class Markup(str):
 
 def tag(name: str, *children: object, **attributes: object) -> Markup:
     """An element. Children are escaped unless they are Markup."""
-    opening = " ".join([name, *(f'{key.strip("_").replace("_", "-")}="{escape(str(value))}"' for key, value in attributes.items())])
+    opening = " ".join(
+        [name, *(f'{key.strip("_").replace("_", "-")}="{escape(str(value))}"' for key, value in attributes.items())]
+    )
     inner = "".join(child if isinstance(child, Markup) else escape(str(child)) for child in children)
     return Markup(f"<{opening}>" if name in ("img", "input") else f"<{opening}>{inner}</{name}>\n")
 
@@ -35,4 +37,6 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object] | Markup]) -
 
 def document(title: str, *body: Markup) -> str:
     head = Markup(f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><style>{_STYLE}</style>')
-    return "<!doctype html>\n" + tag("html", tag("head", head, tag("title", title)), tag("body", tag("h1", title), *body), lang="en")
+    return "<!doctype html>\n" + tag(
+        "html", tag("head", head, tag("title", title)), tag("body", tag("h1", title), *body), lang="en"
+    )

@@ -35,7 +35,16 @@ def draw_stack(path: Path, title: str, panels: Sequence[Panel], limits: tuple[fl
     width, height = 4.5 + 4.5 * columns, 1.0 + max(rows * _PANEL_INCHES, min(rows, 2) * 2.1)
     figure = Figure(figsize=(width, height), dpi=_DPI)
     # Fixed margins, since working them out would take longer than the drawing.
-    grid = figure.add_gridspec(rows, columns, left=0.75 / width, right=1 - 0.15 / width, top=1 - 0.45 / height, bottom=0.55 / height, hspace=0.06, wspace=0.11)
+    grid = figure.add_gridspec(
+        rows,
+        columns,
+        left=0.75 / width,
+        right=1 - 0.15 / width,
+        top=1 - 0.45 / height,
+        bottom=0.55 / height,
+        hspace=0.06,
+        wspace=0.11,
+    )
     figure.text(0.75 / width, 1 - 0.3 / height, title, fontsize=10, parse_math=False)
     figure.text(0.1 / width, 0.5, "normalised flux, with residuals (±2σ) above", rotation=90, va="center", fontsize=9)
     for number, panel in enumerate(panels):
@@ -57,7 +66,9 @@ def _draw_panel(axes: Axes, panel: Panel, limits: tuple[float, float]) -> None:
     span = top - bottom
     bottom, middle, per_sigma = bottom - 0.16 * span, top + 0.3 * span, 0.17 * span / _STRIP_SIGMAS
     flux = np.where(panel.error > 0, panel.flux, np.nan)
-    residual = np.clip((flux - panel.model) / np.where(panel.error > 0, panel.error, np.nan), -_STRIP_SIGMAS, _STRIP_SIGMAS)
+    residual = np.clip(
+        (flux - panel.model) / np.where(panel.error > 0, panel.error, np.nan), -_STRIP_SIGMAS, _STRIP_SIGMAS
+    )
     axes.axhspan(middle - 2 * per_sigma, middle + 2 * per_sigma, color="#e6e6e6", lw=0)
     axes.plot(x, middle + per_sigma * residual, color="#666666", lw=0.6, drawstyle="steps-mid")
     axes.hlines([0, 1], *limits, color="#bbbbbb", lw=0.6)

@@ -31,7 +31,13 @@ def measured(value: float, error: float, digits: int, bits: int = 0) -> str:
 
 def _table(header: Sequence[str], rows: list[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return ["", *("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in (header, *rows))]
+    return [
+        "",
+        *(
+            "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+            for row in (header, *rows)
+        ),
+    ]
 
 
 def absorbers(systems: np.ndarray, components: np.ndarray, totals: np.ndarray) -> list[str]:
@@ -58,10 +64,20 @@ def absorbers(systems: np.ndarray, components: np.ndarray, totals: np.ndarray) -
         for component in np.unique(own["component"]):
             by_ion = {row["ion"]: row for row in own[own["component"] == component]}
             first = next(iter(by_ion.values()))
-            columns = [measured(by_ion[ion]["logn"], by_ion[ion]["logn_err"], 3, by_ion[ion]["flags"]) if ion in by_ion else "" for ion in ions]
-            place = f"{first['wavelength']:.2f} Å" if np.isfinite(first["wavelength"]) else measured(first["v"], first["v_err"], 2)
+            columns = [
+                measured(by_ion[ion]["logn"], by_ion[ion]["logn_err"], 3, by_ion[ion]["flags"]) if ion in by_ion else ""
+                for ion in ions
+            ]
+            place = (
+                f"{first['wavelength']:.2f} Å"
+                if np.isfinite(first["wavelength"])
+                else measured(first["v"], first["v_err"], 2)
+            )
             clouds.append((str(component), place, measured(first["b"], first["b_err"], 2), *columns))
-        sums = {row["ion"]: measured(row["logn"], row["logn_err"], 3, row["flags"]) for row in totals[totals["system"] == number]}
+        sums = {
+            row["ion"]: measured(row["logn"], row["logn_err"], 3, row["flags"])
+            for row in totals[totals["system"] == number]
+        }
         clouds += [("total", "", "", *(sums.get(ion, "") for ion in ions))] * int(system["n_components"] > 1)
         lines += _table(("cloud", "v (km/s)", "b (km/s)", *(f"log N {ion.decode()}" for ion in ions)), list(clouds))
         if np.isfinite(system["dalpha"]):

@@ -10,7 +10,17 @@ from hpcvp.report import page, text
 from hpcvp.report.page import Markup, tag
 
 # How much each flag raises the need for a look.
-_DOUBT = {flags.DOUBTFUL: 8, flags.NOT_CONVERGED: 4, flags.POOR_FIT: 4, flags.FILE_LEFT_OUT: 2, flags.OUTSIDE_MODEL: 2, flags.MULTIPLE: 1, flags.BLENDED: 1, flags.NOT_DETECTED: 1, flags.SINGULAR: 1}
+_DOUBT = {
+    flags.DOUBTFUL: 8,
+    flags.NOT_CONVERGED: 4,
+    flags.POOR_FIT: 4,
+    flags.FILE_LEFT_OUT: 2,
+    flags.OUTSIDE_MODEL: 2,
+    flags.MULTIPLE: 1,
+    flags.BLENDED: 1,
+    flags.NOT_DETECTED: 1,
+    flags.SINGULAR: 1,
+}
 _FILTER = Markup("""
 document.querySelector("input").addEventListener("input", event => {
   const wanted = event.target.value.toLowerCase();
@@ -57,15 +67,35 @@ def vetting_page(title: str, entries: Sequence[Entry], total: int) -> str:
         ]
         words = " ".join(map(str, cells)).lower()
         rows.append(page.row([tag("a", number, href=f"#system-{number}"), *cells], data_text=words))
-        image = tag("img", src=figure, width=width, height=height, loading="lazy", alt=f"Velocity stack of system {number}")
-        heading = tag("h2", f"{number}: {cells[0]}, {cells[1]}" + f" at z = {cells[2]}" * bool(np.isfinite(system["z"])))
-        sections.append(tag("section", heading, tag("p", cells[-1] or "no flags", " · ", tag("a", "top", href="#")), image, id=f"system-{number}", data_text=words))
+        image = tag(
+            "img", src=figure, width=width, height=height, loading="lazy", alt=f"Velocity stack of system {number}"
+        )
+        heading = tag(
+            "h2", f"{number}: {cells[0]}, {cells[1]}" + f" at z = {cells[2]}" * bool(np.isfinite(system["z"]))
+        )
+        sections.append(
+            tag(
+                "section",
+                heading,
+                tag("p", cells[-1] or "no flags", " · ", tag("a", "top", href="#")),
+                image,
+                id=f"system-{number}",
+                data_text=words,
+            )
+        )
     more = " Use --limit or --system to draw others." * (len(entries) < total)
     return page.document(
         title,
-        tag("p", f"{len(entries):,} of {total:,} absorbers, the doubtful first.{more} Data are black, the model orange, clouds blue, and interlopers' ticks green."),
+        tag(
+            "p",
+            f"{len(entries):,} of {total:,} absorbers, the doubtful first.{more} Data are black, the model orange, clouds blue, and interlopers' ticks green.",
+        ),
         tag("input", type="search", placeholder="Filter by name, ion, redshift or flag", aria_label="Filter"),
-        tag("div", page.table(("system", "sightline", "ion", "z", "clouds", "log N", "W (Å)", "confidence", "flags"), rows), class_="scroll"),
+        tag(
+            "div",
+            page.table(("system", "sightline", "ion", "z", "clouds", "log N", "W (Å)", "confidence", "flags"), rows),
+            class_="scroll",
+        ),
         *sections,
         tag("script", _FILTER),
     )

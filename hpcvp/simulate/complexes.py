@@ -88,13 +88,24 @@ def observe_complex(
             windows[-1][1] = centre + high
         else:
             windows.append([centre + low, centre + high])
-    places = [lines[line].position + rng.uniform(low + margin_kms / 2, high - margin_kms / 2) for line in rng.integers(len(lines), size=rng.poisson(interlopers))]
-    truth = np.concatenate([np.column_stack([clouds, np.full(len(clouds), ABSENT)]), draw_interlopers(np.array(places), len(ions), rng)])
+    places = [
+        lines[line].position + rng.uniform(low + margin_kms / 2, high - margin_kms / 2)
+        for line in rng.integers(len(lines), size=rng.poisson(interlopers))
+    ]
+    truth = np.concatenate(
+        [np.column_stack([clouds, np.full(len(clouds), ABSENT)]), draw_interlopers(np.array(places), len(ions), rng)]
+    )
     observations = []
     for start, stop in windows:
         position = np.arange(start + rng.uniform(0, instrument.pixel_kms), stop, instrument.pixel_kms)
         own = [line for line in lines if start < line.position + (low + high) / 2 < stop]
-        stretch = Stretch(position, np.full(len(position), instrument.pixel_kms), instrument.resolution, [*own, INTERLOPER])
+        stretch = Stretch(
+            position, np.full(len(position), instrument.pixel_kms), instrument.resolution, [*own, INTERLOPER]
+        )
         flux = absorb(*stretch, [*ions, UNKNOWN], truth, alpha_ppm=alpha_ppm)
-        observations.append(Observation(stretch, *noisy(flux, snr, instrument.read_noise, unit_normals(rng, flux.shape)), np.ones(len(flux))))
+        observations.append(
+            Observation(
+                stretch, *noisy(flux, snr, instrument.read_noise, unit_normals(rng, flux.shape)), np.ones(len(flux))
+            )
+        )
     return observations, truth

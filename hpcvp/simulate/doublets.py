@@ -54,7 +54,9 @@ def _observe(
         theta[scene.head + COLUMN] = draws[row, 2]
         render_all(scene, theta, TOLERANCE)
         for member in range(2):
-            add_noise(scene.depth[member * pixels :], draws[row, 3], draws[row, 4], deviates[row, member], error[kept, member])
+            add_noise(
+                scene.depth[member * pixels :], draws[row, 3], draws[row, 4], deviates[row, member], error[kept, member]
+            )
             for pixel in range(pixels):
                 flux[kept, member, pixel] = deviates[row, member, pixel]
             take_pixels(finder, member, flux[kept, member], error[kept, member])
@@ -71,7 +73,9 @@ class DoubletSimulator:
         self._recipe = recipe
         doublet = atomic_table().doublet(recipe.ion)
         self._scene = doublet_scene(doublet, instrument.velocity, instrument.resolution, max_clouds=1)
-        self._finder = build_finder(instrument.pixels, float(lsf_sigma_kms(instrument.resolution)) / instrument.pixel_kms)
+        self._finder = build_finder(
+            instrument.pixels, float(lsf_sigma_kms(instrument.resolution)) / instrument.pixel_kms
+        )
         self._flux, self._error = np.empty((2, most, 2, instrument.pixels), np.float32)
 
     def draw(self, count: int, rng: np.random.Generator) -> Simulated:
@@ -81,9 +85,15 @@ class DoubletSimulator:
     def observe(self, truth: dict[str, np.ndarray], rng: np.random.Generator) -> Simulated:
         """Doublets with the given LABELS."""
         instrument, detection = self._recipe.instrument, self._recipe.detection
-        draws = np.column_stack([truth["v"], truth["b"], truth["logn"], *noise_terms(truth["snr"], instrument.read_noise)])
+        draws = np.column_stack(
+            [truth["v"], truth["b"], truth["logn"], *noise_terms(truth["snr"], instrument.read_noise)]
+        )
         theta, detected = pack(self._scene, np.zeros(self._scene.stride)), np.zeros(len(draws), bool)
-        cuts, kept, rows = (detection.blue_sigma, detection.red_sigma), 0, max(1, _BLOCK_PIXELS // (2 * instrument.pixels))
+        cuts, kept, rows = (
+            (detection.blue_sigma, detection.red_sigma),
+            0,
+            max(1, _BLOCK_PIXELS // (2 * instrument.pixels)),
+        )
         for start in range(0, len(draws), rows):
             block = draws[start : start + rows]
             deviates = unit_normals(rng, (len(block), 2, instrument.pixels))

@@ -30,7 +30,9 @@ def _correlations(reference: np.ndarray, other: np.ndarray, lags: int) -> np.nda
     size = 1 << int(len(other) + lags).bit_length()
 
     def slide(fixed: np.ndarray, moved: np.ndarray) -> np.ndarray:
-        product = np.fft.irfft(np.fft.rfft(np.nan_to_num(fixed), size) * np.fft.rfft(np.nan_to_num(moved), size).conj(), size)
+        product = np.fft.irfft(
+            np.fft.rfft(np.nan_to_num(fixed), size) * np.fft.rfft(np.nan_to_num(moved), size).conj(), size
+        )
         return np.maximum(np.roll(product, lags)[: 2 * lags + 1], 0)
 
     norm = slide(reference**2, np.isfinite(other) * 1.0) * slide(np.isfinite(reference) * 1.0, other**2)
@@ -46,7 +48,9 @@ def _believed(correlations: np.ndarray, step: float) -> float:
 def overlap_offset(reference: Features, other: Features) -> float | None:
     """What to add to ``other``'s velocities, from the lines that both show. None if they share no line."""
     step = max(reference.sigma, other.sigma) / 2
-    position = np.arange(max(reference.position[0], other.position[0]), min(reference.position[-1], other.position[-1]), step)
+    position = np.arange(
+        max(reference.position[0], other.position[0]), min(reference.position[-1], other.position[-1]), step
+    )
     lags = max(2, round(_FURTHEST_KMS / step))
     if len(position) < 2 * lags:
         return None
@@ -55,7 +59,9 @@ def overlap_offset(reference: Features, other: Features) -> float | None:
     return _believed(correlations, step) if correlations.max() > _GOOD_MATCH else None
 
 
-def absorber_offset(templates: Sequence[tuple[Features, float]], other: Features, line: float, low: float, high: float) -> float:
+def absorber_offset(
+    templates: Sequence[tuple[Features, float]], other: Features, line: float, low: float, high: float
+) -> float:
     """What to add to ``other`` so that its line matches the best of the ``templates``; NaN if no one offset will do.
 
     A line, and each template, is the position that it has at v = 0. The absorber lies from ``low`` to ``high``.
@@ -72,7 +78,9 @@ def absorber_offset(templates: Sequence[tuple[Features, float]], other: Features
     # heeded only in a file that is already known to be off.
     third, dissenters = (velocity - low) * 3 // (high - low + step), 0
     for part in (_correlations(reference, np.where(third == number, own, np.nan), lags) for number in range(3)):
-        is_far = abs((part.argmax() - lags) * step - offset) > max(_TORN_KMS, _TORN_FWHMS * C_KMS / other.spectrum.resolution.min())
+        is_far = abs((part.argmax() - lags) * step - offset) > max(
+            _TORN_KMS, _TORN_FWHMS * C_KMS / other.spectrum.resolution.min()
+        )
         dissenters += is_far and part.max() > max(_GOOD_MATCH, part[lags + round(offset / step)] + _TORN_GAIN)
     return np.nan if dissenters > (offset == 0) else offset
 
@@ -82,10 +90,17 @@ def combine(first: Normalised, second: Normalised) -> Normalised:
     flux, error = rebin(second.position, second.flux, second.error, first.position)
     weights = [np.divide(1, sigma**2, out=np.zeros_like(sigma), where=sigma > 0) for sigma in (first.error, error)]
     summed = np.maximum(weights[0] + weights[1], 1e-300)
-    merged = replace(first, flux=np.where(summed > 1e-300, (weights[0] * first.flux + weights[1] * flux) / summed, 1), error=summed**-0.5 * (summed > 1e-300))
+    merged = replace(
+        first,
+        flux=np.where(summed > 1e-300, (weights[0] * first.flux + weights[1] * flux) / summed, 1),
+        error=summed**-0.5 * (summed > 1e-300),
+    )
     after = first.position.searchsorted(second.position).clip(1, len(first.position) - 1)
     nearest = np.minimum(abs(first.position[after] - second.position), abs(first.position[after - 1] - second.position))
     beyond = nearest > 0.5 * (first.width[after] + second.width)
     order = np.argsort(np.concatenate([first.position, second.position[beyond]]), kind="stable")
     arrays = {name: values for name, values in vars(merged).items() if isinstance(values, np.ndarray)}
-    return replace(merged, **{name: np.concatenate([values, getattr(second, name)[beyond]])[order] for name, values in arrays.items()})  # type: ignore[arg-type]
+    return replace(
+        merged,
+        **{name: np.concatenate([values, getattr(second, name)[beyond]])[order] for name, values in arrays.items()},
+    )  # type: ignore[arg-type]

@@ -19,12 +19,12 @@ _BLOCK_KMS = 600.0
 # Troughs up to this wide are recognised before any fit, by lying under half of what surrounds them.
 _TROUGH_KMS = 7000.0
 # The smoothing length for S/N 50 in 1 km/s. It grows slowly as the data get poorer.
-_LENGTH_KMS, _LENGTH_INFORMATION, _LENGTH_RANGE = 200.0, 2500.0, (170.0, 1500.0)
+_LENGTH_KMS, _LENGTH_INFORMATION, _LENGTH_RANGE = 200.0, 2500.0, (170.0, 1000.0)
 # No continuum is better than this, so no bin counts for more.
 _FLOOR = 0.003
 _DIP_SIGMAS, _EDGE_SIGMAS, _EMISSION_SIGMAS = 3.3, 0.5, 3.5
 # The stiffness of each round, relative to the last.
-_ROUNDS = (10.0, 10.0, 4.0, 2.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0)
+_ROUNDS = (10.0, 10.0, 4.0, 2.0, 1.0, 1.0, 1.0, 1.0, 1.0)
 _FIRST_LOOSENING = 4
 # The widest dip that is bridged whatever its depth, and the cells to each side in which its rims are sought.
 _DIP_KMS, _RIM_CELLS = 400.0, 3
@@ -37,7 +37,9 @@ _TROUGH_WINGS = 0.85
 
 
 @helper
-def _smooth(value: np.ndarray, weight: np.ndarray, stiffness: np.ndarray, factor: float, scratch: np.ndarray, curve: np.ndarray) -> None:
+def _smooth(
+    value: np.ndarray, weight: np.ndarray, stiffness: np.ndarray, factor: float, scratch: np.ndarray, curve: np.ndarray
+) -> None:
     """Solve (W + DᵀΛD)·curve = W·value, whose matrix has five diagonals, by L·D·Lᵀ."""
     n, diagonal, first, second = len(value), scratch[0], scratch[1], scratch[2]
     for i in range(n):
@@ -46,7 +48,11 @@ def _smooth(value: np.ndarray, weight: np.ndarray, stiffness: np.ndarray, factor
         after = factor * stiffness[i + 1] if i < n - 2 else 0.0
         # The slight penalty on slope keeps the curve from running away where there are no data.
         slack = 1e-7 * stiffness[0] ** 0.5
-        pivot, coupling, right = weight[i] + before + 4 * here + after + slack * ((i > 0) + (i < n - 1)), -2 * (here + after) - slack, weight[i] * value[i]
+        pivot, coupling, right = (
+            weight[i] + before + 4 * here + after + slack * ((i > 0) + (i < n - 1)),
+            -2 * (here + after) - slack,
+            weight[i] * value[i],
+        )
         if i >= 1:
             pivot -= first[i - 1] ** 2 * diagonal[i - 1]
             coupling -= first[i - 1] * second[i - 1] * diagonal[i - 1]
@@ -88,7 +94,13 @@ def _rims(excess: np.ndarray, information: np.ndarray, n: int, cell: int, peaks:
 
 @kernel
 def _iterate(
-    value: np.ndarray, weight: np.ndarray, trough: np.ndarray, stiffness: np.ndarray, cell: int, scratch: np.ndarray, masked: np.ndarray
+    value: np.ndarray,
+    weight: np.ndarray,
+    trough: np.ndarray,
+    stiffness: np.ndarray,
+    cell: int,
+    scratch: np.ndarray,
+    masked: np.ndarray,
 ) -> None:
     """Leaves the continuum in the last row of ``scratch``."""
     n, used, excess, information, rims, curve = len(value), scratch[3], scratch[4], scratch[5], scratch[1], scratch[6]
@@ -98,7 +110,10 @@ def _iterate(
         _smooth(value, used, stiffness, factor, scratch, curve)
         excess[0] = information[0] = 0.0
         for i in range(n):  # running sums, from which a box of any width is one subtraction
-            excess[i + 1], information[i + 1] = excess[i] + weight[i] * (value[i] - curve[i]), information[i] + weight[i]
+            excess[i + 1], information[i + 1] = (
+                excess[i] + weight[i] * (value[i] - curve[i]),
+                information[i] + weight[i],
+            )
             masked[i] = trough[i]
         _rims(excess, information, n, _WIDER_IF_DEEP * cell, scratch[0], rims)
         for i in range(n):
@@ -113,7 +128,9 @@ def _iterate(
             start, deep = 0, False
             for i in range(n + 1):
                 low, high = max(i - half, 0), min(i + half + 1, n)
-                signal, variance = (excess[high] - excess[low], information[high] - information[low]) if i < n else (0.0, 1.0)
+                signal, variance = (
+                    (excess[high] - excess[low], information[high] - information[low]) if i < n else (0.0, 1.0)
+                )
                 if signal < 0 and signal * signal > _EDGE_SIGMAS**2 * variance:
                     deep |= signal * signal > _DIP_SIGMAS**2 * variance
                     continue
@@ -134,7 +151,9 @@ def _running(values: np.ndarray, half: int, pick: np.ufunc) -> np.ndarray:
     return pick.reduce(sliding_window_view(edged, 2 * half + 1), axis=1)
 
 
-def find_continuum(position: np.ndarray, width: np.ndarray, flux: np.ndarray, error: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def find_continuum(
+    position: np.ndarray, width: np.ndarray, flux: np.ndarray, error: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The continuum at each pixel, and which pixels it took to be absorbed. ``error`` is 0 where there are no data."""
     pixel_kms, valid = float(np.median(width[:: 1 + len(width) // 500])), np.flatnonzero(error > 0)
     continuum, absorbed = np.zeros(len(flux)), np.zeros(len(flux), bool)
@@ -145,10 +164,15 @@ def find_continuum(position: np.ndarray, width: np.ndarray, flux: np.ndarray, er
     return continuum, absorbed
 
 
-def _fit_piece(position: np.ndarray, width: np.ndarray, flux: np.ndarray, error: np.ndarray, pixel_kms: float) -> tuple[np.ndarray, np.ndarray]:
-    per_bin = max(1, round(_BIN_KMS / pixel_kms))
+def _fit_piece(
+    position: np.ndarray, width: np.ndarray, flux: np.ndarray, error: np.ndarray, pixel_kms: float
+) -> tuple[np.ndarray, np.ndarray]:
+    per_bin = max(2, round(_BIN_KMS / pixel_kms))
     bin_kms = per_bin * pixel_kms
-    place = np.cumsum(np.maximum(np.rint(np.diff(position, prepend=position[0]) / np.maximum(width, 0.1 * pixel_kms)), 1)) - 1
+    place = (
+        np.cumsum(np.maximum(np.rint(np.diff(position, prepend=position[0]) / np.maximum(width, 0.1 * pixel_kms)), 1))
+        - 1
+    )
     index = (place * (1 / per_bin) + 1e-6).astype(np.intp)
     per_block = max(2, round(_BLOCK_KMS / bin_kms))
     count = (index[-1] // per_block + 1) * per_block
@@ -172,10 +196,14 @@ def _fit_piece(position: np.ndarray, width: np.ndarray, flux: np.ndarray, error:
     weight = weight / (1 + weight * (_FLOOR * level) ** 2)
     typical = _running(weight.reshape(-1, per_block).mean(axis=1)[filled], 2, np.maximum)
     information = np.maximum(block_weight[filled] * closed**2, 1e-12) / (per_block * bin_kms)
-    length = np.clip(_LENGTH_KMS * (information / _LENGTH_INFORMATION) ** (-1 / 6), *_LENGTH_RANGE)
-    stiffness = np.interp(bins, centres, typical * np.maximum(length / bin_kms, 4) ** 4)
+    length = np.clip(_LENGTH_KMS * (information / _LENGTH_INFORMATION) ** (-1 / 8), *_LENGTH_RANGE)
+    stiffness = np.interp(bins, centres, typical * np.maximum(length / bin_kms, 2) ** 4)
 
     unit = math.sqrt(typical[len(typical) // 2])
-    scratch, masked, cell = np.empty((7, count + 1)), trough.copy(), max(4, round((_DIP_KMS + 12 * pixel_kms) / (2 * _RIM_CELLS + 1) / bin_kms))
+    scratch, masked, cell = (
+        np.empty((7, count + 1)),
+        trough.copy(),
+        max(2, round((_DIP_KMS + 12 * pixel_kms) / (2 * _RIM_CELLS + 1) / bin_kms)),
+    )
     _iterate(value * unit, weight / unit**2, trough, stiffness / unit**2, cell, scratch, masked)
     return np.interp(place, bins * per_bin + (per_bin - 1) / 2, scratch[-1, :count] / unit), masked[index]

@@ -29,7 +29,9 @@ def extent(absorber: Absorber) -> tuple[float, float]:
     return float(ranges.min()), float(ranges.max())
 
 
-def covered_lines(features: Features, absorber: Absorber, ions: Sequence[str], table: AtomicTable, z_qso: float | None) -> list[Transition]:
+def covered_lines(
+    features: Features, absorber: Absorber, ions: Sequence[str], table: AtomicTable, z_qso: float | None
+) -> list[Transition]:
     """The lines of ``ions`` worth fitting in one file, each ion's strongest first.
 
     A companion's line is left out where the forest or the sky would swamp it, and where it can add nothing.
@@ -44,7 +46,9 @@ def covered_lines(features: Features, absorber: Absorber, ions: Sequence[str], t
             if position[-1] < features.position[0] or position[0] > features.position[-1]:
                 continue
             is_lead = ion == absorber.ion and (rank < 2 or sum(other.ion == ion for other in chosen) < 2)
-            if features.at(features.covered, position, 0).mean() < _LEAST_COVER or not (is_lead or is_clear(position, z_qso).all()):
+            if features.at(features.covered, position, 0).mean() < _LEAST_COVER or not (
+                is_lead or is_clear(position, z_qso).all()
+            ):
                 continue
             if not strongest:
                 strongest, depth = line.strength, features.at(features.depth, position, 0).max()
@@ -55,7 +59,15 @@ def covered_lines(features: Features, absorber: Absorber, ions: Sequence[str], t
     return chosen
 
 
-def cut_out(features: Features, absorber: Absorber, lines: Sequence[Transition], ions: Sequence[str], table: AtomicTable, file: int, margin: float) -> list[Observation]:
+def cut_out(
+    features: Features,
+    absorber: Absorber,
+    lines: Sequence[Transition],
+    ions: Sequence[str],
+    table: AtomicTable,
+    file: int,
+    margin: float,
+) -> list[Observation]:
     """The pixels around ``lines``, in the rest frame of the absorber's centre. Windows that overlap become one."""
     spectrum, (low, high) = features.spectrum, extent(absorber)
     windows: list[list[float]] = []
@@ -68,7 +80,12 @@ def cut_out(features: Features, absorber: Absorber, lines: Sequence[Transition],
     for start, stop in windows:
         part = spectrum.between(start + absorber.centre, stop + absorber.centre)
         position, error = spectrum.position[part] - absorber.centre, spectrum.error[part].copy()
-        own = [line for ion in ions for line in table.ions[ion] if start - high - margin / 2 < line.position < stop - low + margin / 2]
+        own = [
+            line
+            for ion in ions
+            for line in table.ions[ion]
+            if start - high - margin / 2 < line.position < stop - low + margin / 2
+        ]
         ours = np.zeros(len(position), bool)
         for line in own:
             ours |= (position > line.position + low - margin / 2) & (position < line.position + high + margin / 2)
@@ -79,5 +96,7 @@ def cut_out(features: Features, absorber: Absorber, lines: Sequence[Transition],
         if np.count_nonzero(error) >= _LEAST_PIXELS:
             stretch = Stretch(position, spectrum.width[part], spectrum.resolution[part], [*own, INTERLOPER])
             factors = float(spectrum.noise_pixel[part].mean()), float(spectrum.noise_line[part].mean())
-            observations.append(Observation(stretch, spectrum.flux[part], error, spectrum.continuum[part], file, *factors))
+            observations.append(
+                Observation(stretch, spectrum.flux[part], error, spectrum.continuum[part], file, *factors)
+            )
     return observations

@@ -28,7 +28,11 @@ def _undulation(spectrum: Normalised) -> np.ndarray:
         return np.zeros(1)
     means = ((1 - spectrum.flux) * (spectrum.error > 0))[: count * size].reshape(count, size).mean(axis=1)
     level = np.sort(sliding_window_view(means, 5), axis=1)[:, 2]
-    return np.interp(np.arange(len(spectrum.flux)), (np.arange(len(level)) + 2.5) * size, level * ((level > 0) & (level < _UNDULATION_DEPTH)))
+    return np.interp(
+        np.arange(len(spectrum.flux)),
+        (np.arange(len(level)) + 2.5) * size,
+        level * ((level > 0) & (level < _UNDULATION_DEPTH)),
+    )
 
 
 class Features:
@@ -59,7 +63,9 @@ class Features:
                     np.maximum(own, np.where(wide > 0.4 * wide.max(), wide, own), out=own)
         self.regions = absorbing_regions(self.ratio, BLUE_SIGMA)
         ends = self.position[self.regions - (0, 1)]
-        self._lines = np.repeat(ends.mean(axis=1), 1 + (np.diff(ends)[:, 0] / (_LINE_KMS + 10 * self.sigma)).astype(int))
+        self._lines = np.repeat(
+            ends.mean(axis=1), 1 + (np.diff(ends)[:, 0] / (_LINE_KMS + 10 * self.sigma)).astype(int)
+        )
         self.crowd_kms = max(_CROWD_KMS, _CROWD_FWHMS * FWHM_PER_SIGMA * self.sigma)
 
     def at(self, values: np.ndarray, position: np.ndarray, outside: float) -> np.ndarray:

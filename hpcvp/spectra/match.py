@@ -51,13 +51,18 @@ class Candidate(NamedTuple):
     prior: float  # log odds before the match, with any support from other ions
 
 
-def examine(features: Features, first: int, stop: int, strong: Transition, weak: Transition, supporters: list[Transition]) -> Candidate:
+def examine(
+    features: Features, first: int, stop: int, strong: Transition, weak: Transition, supporters: list[Transition]
+) -> Candidate:
     """Test the absorbing region [first, stop) as the ``strong`` member of a doublet."""
     pad = math.ceil(features.sigma_pixels) + 1
     part = slice(max(first - pad, 0), stop + pad)
     position, gap = features.position[part], weak.position - strong.position
     depth, noise = features.depth[part], features.noise[part]
-    partner, partner_noise = features.at(features.depth, position + gap, 0), features.at(features.noise, position + gap, 1e3)
+    partner, partner_noise = (
+        features.at(features.depth, position + gap, 0),
+        features.at(features.noise, position + gap, 1e3),
+    )
     ratio = strong.strength / weak.strength
 
     def partner_band(depth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -73,7 +78,10 @@ def examine(features: Features, first: int, stop: int, strong: Transition, weak:
         most, lookalikes = 1 - (1 - most) * (1 - beyond) ** ratio, 2 * lookalikes
     if features.at(features.ratio, position - gap, 0).max() > RED_SIGMA + 2:
         before = np.clip(features.at(features.depth, position - gap, 0), 0, 0.95)
-        least, lookalikes = np.minimum(least, partner_band(np.maximum(1 - (1 - depth) / (1 - before), 0))[0]), 2 * lookalikes
+        least, lookalikes = (
+            np.minimum(least, partner_band(np.maximum(1 - (1 - depth) / (1 - before), 0))[0]),
+            2 * lookalikes,
+        )
     variance = partner_noise**2 + (0.75 * noise) ** 2 + (_DEPTH_SLACK * depth) ** 2 + _CONTINUUM_SLACK**2
     expected = np.clip(partner, np.minimum(least, most), np.maximum(least, most))
     misfit = (partner - expected) ** 2 / variance
@@ -88,17 +96,28 @@ def examine(features: Features, first: int, stop: int, strong: Transition, weak:
     for top, left, right in found:
         inside = slice(left, right + 1) if len(found) > 1 and right > left + 1 else slice(None)
         shift, error = _shift(position[inside], (least + most)[inside] / 2, partner[inside], variance[inside])
-        error = math.hypot(error * math.sqrt(pixels_per_value), _SHIFT_SLACK_KMS + _SHIFT_SLACK_SHARE * (position[right] - position[left]) / 2)
+        error = math.hypot(
+            error * math.sqrt(pixels_per_value),
+            _SHIFT_SLACK_KMS + _SHIFT_SLACK_SHARE * (position[right] - position[left]) / 2,
+        )
         values = len(misfit[inside]) / pixels_per_value
         match = math.exp(-0.5 * max(misfit[inside].sum() / pixels_per_value - values, 0) - 0.5 * (shift / error) ** 2)
         by_noise = _NOISE_OCCAM * math.exp(-0.5 * max(gain[inside].sum() / pixels_per_value * 1.4, 0))
-        by_chance = crowd / (2 * features.crowd_kms) * lookalikes * 2.5 * min(error, position[right] - position[left] + features.sigma)
+        by_chance = (
+            crowd
+            / (2 * features.crowd_kms)
+            * lookalikes
+            * 2.5
+            * min(error, position[right] - position[left] + features.sigma)
+        )
         evidence = math.log(match / (by_noise + by_chance) + _BLEND)
         peaks.append(Peak(*(position[[left, top, right]] - strong.position), evidence))
 
     top = int(depth.argmax())
     support = sum(_supports(features, position + line.position - strong.position, depth, top) for line in supporters)
-    return Candidate(strong, weak, low, high, float(depth[top]), peaks, math.log(0.7 / crowd) + _SUPPORT * min(support, 2))
+    return Candidate(
+        strong, weak, low, high, float(depth[top]), peaks, math.log(0.7 / crowd) + _SUPPORT * min(support, 2)
+    )
 
 
 def _shift(position: np.ndarray, template: np.ndarray, seen: np.ndarray, variance: np.ndarray) -> tuple[float, float]:
@@ -120,4 +139,8 @@ def _supports(features: Features, position: np.ndarray, depth: np.ndarray, top: 
     if features.at(features.ratio, position[top : top + 1], 0)[0] < _SUPPORT_SIGMAS:
         return False
     other = features.at(features.depth, position, 0)
-    return bool(depth[other.argmax()] > 0.8 * depth[top] and other.max() < 1.2 * depth[top] and max(other[0], other[-1]) < 0.6 * other.max())
+    return bool(
+        depth[other.argmax()] > 0.8 * depth[top]
+        and other.max() < 1.2 * depth[top]
+        and max(other[0], other[-1]) < 0.6 * other.max()
+    )

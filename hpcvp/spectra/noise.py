@@ -32,7 +32,11 @@ def line_deviates(flux: np.ndarray, error: np.ndarray, usable: np.ndarray, size:
     sums = np.zeros((3, count + 1))
     for row, values in zip(sums, (np.where(usable, flux, 0), np.where(usable, error * error, 0), usable), strict=True):
         row[1:] = np.add.reduceat(values[: count * step], np.arange(0, count * step, step), dtype=float) if count else 0
-    light, variance, pixels = sum(sums[:, 1 + at : count + 2 - size // step + at] for at in range(size // step)) if count > 2 * lag else sums[:, :0]
+    light, variance, pixels = (
+        sum(sums[:, 1 + at : count + 2 - size // step + at] for at in range(size // step))
+        if count > 2 * lag
+        else sums[:, :0]
+    )
     whole = np.flatnonzero((pixels[lag:] == size) & (pixels[:-lag] == size))
     return (light[whole + lag] - light[whole]) / np.sqrt(variance[whole + lag] + variance[whole]), whole * step + size
 
@@ -43,7 +47,9 @@ def robust_scale(deviates: np.ndarray) -> float:
     return 1.4826 * float(np.partition(sizes, len(sizes) // 2)[len(sizes) // 2]) if len(sizes) >= 10 else np.nan
 
 
-def local_scale(deviates: np.ndarray, places: np.ndarray, pixels: int, size: int, *, per_value: float, prior: float) -> np.ndarray:
+def local_scale(
+    deviates: np.ndarray, places: np.ndarray, pixels: int, size: int, *, per_value: float, prior: float
+) -> np.ndarray:
     """The clipped r.m.s. of the ``deviates`` near each pixel. ``per_value`` of them make one independent value."""
     chunks = max(1, round(pixels / (_CHUNK_SUMS * size)))
     chunk, square = places * chunks // pixels, deviates * deviates
@@ -52,6 +58,8 @@ def local_scale(deviates: np.ndarray, places: np.ndarray, pixels: int, size: int
     prior_variance, prior_count = variance[0] if chunks > 1 else prior**2, _PRIOR_VALUES * per_value
     for _ in range(3):
         kept = square < _CLIP_SIGMAS**2 * variance[chunk]
-        summed, count = (np.convolve(np.bincount(chunk, values, chunks), [1, 1, 1])[1:-1] for values in (square * kept, kept))
+        summed, count = (
+            np.convolve(np.bincount(chunk, values, chunks), [1, 1, 1])[1:-1] for values in (square * kept, kept)
+        )
         variance = (summed / _CLIPPED_VARIANCE + prior_count * prior_variance) / (count + prior_count)
     return np.interp(np.arange(pixels), (np.arange(chunks) + 0.5) * pixels / chunks, np.sqrt(variance))

@@ -85,7 +85,9 @@ def normalise(spectrum: Spectrum) -> Normalised:
         sums, places = noise.line_deviates(flux, error, valid & ~absorbed, size)
         per_line = noise.local_scale(sums, places, len(flux), size, per_value=4, prior=overall)
     error = np.where(valid, error * per_line, 0)
-    return Normalised(position, width, flux, error, spectrum.resolution, continuum * unit, per_pixel, per_line, spectrum.name)
+    return Normalised(
+        position, width, flux, error, spectrum.resolution, continuum * unit, per_pixel, per_line, spectrum.name
+    )
 
 
 def _towering(flux: np.ndarray, error: np.ndarray) -> np.ndarray:

@@ -40,16 +40,31 @@ def merge_orders(arrays: list[np.ndarray], name: str) -> list[np.ndarray]:
     unit = np.median(error[error > 0])
     weight = np.divide(unit, error, out=np.zeros_like(error), where=error > 0) ** 2
     summed = np.add.reduceat(weight, starts)
-    means = [np.divide(np.add.reduceat(weight * array, starts), summed, out=array[starts], where=summed > 0) for array in (flux, *others)]
-    return [wavelength[starts], means[0], np.divide(unit, np.sqrt(summed), out=np.zeros_like(summed), where=summed > 0), *means[1:]]
+    means = [
+        np.divide(np.add.reduceat(weight * array, starts), summed, out=array[starts], where=summed > 0)
+        for array in (flux, *others)
+    ]
+    return [
+        wavelength[starts],
+        means[0],
+        np.divide(unit, np.sqrt(summed), out=np.zeros_like(summed), where=summed > 0),
+        *means[1:],
+    ]
 
 
-def _settle_overlap(wavelength: np.ndarray, error: np.ndarray, keep: np.ndarray, blue: np.ndarray, red: np.ndarray) -> None:
+def _settle_overlap(
+    wavelength: np.ndarray, error: np.ndarray, keep: np.ndarray, blue: np.ndarray, red: np.ndarray
+) -> None:
     if not len(blue) or not len(red):
         return
-    blue, red = blue[wavelength[blue] >= wavelength[red[0]] * (1 - _SAME)], red[wavelength[red] <= wavelength[blue[-1]] * (1 + _SAME)]
+    blue, red = (
+        blue[wavelength[blue] >= wavelength[red[0]] * (1 - _SAME)],
+        red[wavelength[red] <= wavelength[blue[-1]] * (1 + _SAME)],
+    )
     inner = blue[wavelength[blue] <= wavelength[red[-1]] * (1 + _SAME)] if len(red) else red
-    if not len(inner) or (len(inner) == len(red) and np.allclose(wavelength[inner], wavelength[red], rtol=_SAME, atol=0)):
+    if not len(inner) or (
+        len(inner) == len(red) and np.allclose(wavelength[inner], wavelength[red], rtol=_SAME, atol=0)
+    ):
         return
     noise = np.where(error > 0, error, 10 * error.max())
     blue_is_better = noise[inner] <= np.interp(wavelength[inner], wavelength[red], noise[red])

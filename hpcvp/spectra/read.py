@@ -43,8 +43,14 @@ def read_spectrum(
     if target is None:
         chosen = [raw for raw in raws if (raw.error > 0).any()] or raws
     else:
-        chosen = [raw for raw in raws if raw.target == target or (isinstance(target, int) and (raw.target or target == 0))]
+        chosen = [
+            raw for raw in raws if raw.target == target or (isinstance(target, int) and (raw.target or target == 0))
+        ]
     if not chosen:
-        remedy = suggest(str(target), [raw.target for raw in raws[:20]]) if isinstance(target, str) else "count rows from 0"
+        remedy = (
+            suggest(str(target), [raw.target for raw in raws[:20]]) if isinstance(target, str) else "count rows from 0"
+        )
         raise InputError(f"{path}: has no target {target}; {remedy}")
-    return interpret(chosen[0], f"{path}:{chosen[0].target}" if chosen[0].target else str(path), resolution, wave_unit, air)
+    return interpret(
+        chosen[0], f"{path}:{chosen[0].target}" if chosen[0].target else str(path), resolution, wave_unit, air
+    )

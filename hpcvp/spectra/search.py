@@ -57,7 +57,11 @@ class Search:
                 pixels = searched(features, usable, strong, weak, self._z_qso)
                 if ion in ions and ion not in paths:
                     paths[ion] = path_steps(features, pixels, strong)
-                candidates += [self._examine(*region, strong, weak) for region in regions.tolist() if pixels[slice(*region)].mean() > 0.5]
+                candidates += [
+                    self._examine(*region, strong, weak)
+                    for region in regions.tolist()
+                    if pixels[slice(*region)].mean() > 0.5
+                ]
         accepted = self._accept(candidates, [])
         return [absorber for ion in ions for absorber in self._group(ion, accepted, candidates)], paths
 
@@ -65,7 +69,11 @@ class Search:
         """The absorber of ``ion`` at about this redshift, or None if no line of it is covered there."""
         features, centre = self._features, C_KMS * math.log1p(z)
         near = np.linspace(centre - SELECT_KMS, centre + SELECT_KMS, 31)
-        lines = [line for line in self._table.ions[ion] if features.at(features.covered, line.position + near, 0).mean() > 0.3]
+        lines = [
+            line
+            for line in self._table.ions[ion]
+            if features.at(features.covered, line.position + near, 0).mean() > 0.3
+        ]
         if not lines:
             return None
         strong, weak = lines[0], lines[min(1, len(lines) - 1)]
@@ -80,22 +88,43 @@ class Search:
         chosen = [candidate for candidate in candidates if is_near(candidate.low, candidate.high)]
         if chosen:
             best = max(chosen, key=lambda candidate: self._odds(candidate, []))
-            accepted = self._accept([other for other in candidates if other is not best], [(best, self._odds(best, []))])
-            return next(group for group in self._group(ion, accepted, candidates) if (group.ranges[:, 0] == best.low).any())
+            accepted = self._accept(
+                [other for other in candidates if other is not best], [(best, self._odds(best, []))]
+            )
+            return next(
+                group for group in self._group(ion, accepted, candidates) if (group.ranges[:, 0] == best.low).any()
+            )
         # No doublet by the 5σ/3σ rule, but the user's redshift is evidence too: fit what the strong line shows.
         faint = absorbing_regions(features.ratio[part], 4.0) + part.start
-        ranges = np.array([row for row in features.position[faint - (0, 1)] - strong.position if is_near(*row)]).reshape(-1, 2)
-        return Absorber(ion, ranges, math.nan, float(ranges.mean()) if len(ranges) else centre, strong is weak and len(ranges) > 0)
+        ranges = np.array(
+            [row for row in features.position[faint - (0, 1)] - strong.position if is_near(*row)]
+        ).reshape(-1, 2)
+        return Absorber(
+            ion, ranges, math.nan, float(ranges.mean()) if len(ranges) else centre, strong is weak and len(ranges) > 0
+        )
 
     def _with_partner(self, regions: np.ndarray, strong: Transition, weak: Transition) -> np.ndarray:
         """The regions inside which the ``weak`` member reaches 3σ."""
         features = self._features
-        places = features.position.searchsorted(features.position[regions - (0, 1)] + (weak.position - strong.position)) + (-1, 1)
-        return regions[[first >= 0 and first < stop - 1 and features.ratio[first:stop].max() >= RED_SIGMA for first, stop in places.tolist()]]
+        places = features.position.searchsorted(
+            features.position[regions - (0, 1)] + (weak.position - strong.position)
+        ) + (-1, 1)
+        return regions[
+            [
+                first >= 0 and first < stop - 1 and features.ratio[first:stop].max() >= RED_SIGMA
+                for first, stop in places.tolist()
+            ]
+        ]
 
     def _examine(self, first: int, stop: int, strong: Transition, weak: Transition) -> Candidate:
         ions = self._table.ions
-        supporters = [line for ion in COMPANIONS.get(strong.ion, ())[:2] if ion not in _RARE_IONS for line in ions[ion][:2] if ion != "MgI" or line is ions[ion][0]]
+        supporters = [
+            line
+            for ion in COMPANIONS.get(strong.ion, ())[:2]
+            if ion not in _RARE_IONS
+            for line in ions[ion][:2]
+            if ion != "MgI" or line is ions[ion][0]
+        ]
         return examine(self._features, first, stop, strong, weak, supporters)
 
     def _claims(self, candidate: Candidate) -> np.ndarray:
@@ -107,9 +136,15 @@ class Search:
             for line in lines
             if strong or (ion not in _RARE_IONS and line.strength > _WEAK_LINE * lines[0].strength)
         ]
-        return np.add.outer(places, [candidate.low, candidate.high, 0]) * (1, 1, 0) + (0, 0, (candidate.low + candidate.high) / 2)
+        return np.add.outer(places, [candidate.low, candidate.high, 0]) * (1, 1, 0) + (
+            0,
+            0,
+            (candidate.low + candidate.high) / 2,
+        )
 
-    def _odds(self, candidate: Candidate, accepted: list[tuple[Candidate, float]], claims: np.ndarray | None = None) -> float:
+    def _odds(
+        self, candidate: Candidate, accepted: list[tuple[Candidate, float]], claims: np.ndarray | None = None
+    ) -> float:
         odds, bonus = candidate.prior, 0.0
         for other, _ in accepted:
             apart = max(other.low - candidate.high, candidate.low - other.high)
@@ -119,13 +154,23 @@ class Search:
             lost = 0
             if claims is not None:
                 # An absorber's claims do not count against its own other ions.
-                foreign = claims[abs(claims[:, 2] - peak.centre) > min(LINK_KMS, 0.6 * abs(candidate.weak.position - candidate.strong.position))]
+                foreign = claims[
+                    abs(claims[:, 2] - peak.centre)
+                    > min(LINK_KMS, 0.6 * abs(candidate.weak.position - candidate.strong.position))
+                ]
                 for line in (candidate.strong, candidate.weak):
-                    lost += bool(((foreign[:, 0] < line.position + peak.centre) & (line.position + peak.centre < foreign[:, 1])).any())
+                    lost += bool(
+                        (
+                            (foreign[:, 0] < line.position + peak.centre)
+                            & (line.position + peak.centre < foreign[:, 1])
+                        ).any()
+                    )
             odds += max(peak.evidence - lost * _CLAIMED, min(peak.evidence, -0.5)) if lost < 2 else -1
         return odds + bonus
 
-    def _accept(self, candidates: list[Candidate], accepted: list[tuple[Candidate, float]]) -> list[tuple[Candidate, float]]:
+    def _accept(
+        self, candidates: list[Candidate], accepted: list[tuple[Candidate, float]]
+    ) -> list[tuple[Candidate, float]]:
         claims = np.concatenate([np.empty((0, 3)), *(self._claims(candidate) for candidate, _ in accepted)])
         waiting = [candidate for candidate in candidates if self._odds(candidate, []) + _LINKED > _ACCEPT]
         waiting.sort(key=lambda candidate: -self._odds(candidate, []))
@@ -155,7 +200,11 @@ class Search:
             best, odds = max(group, key=lambda pair: pair[1])
             low, high = group[0][0].low, max(other.high for other, _ in group)
             # Features close by that failed the match may be blended clouds. The fit decides.
-            close = [other for other in candidates if other.strong.ion == ion and other.low < high + SELECT_KMS and other.high > low - SELECT_KMS]
+            close = [
+                other
+                for other in candidates
+                if other.strong.ion == ion and other.low < high + SELECT_KMS and other.high > low - SELECT_KMS
+            ]
             ranges = np.unique([(other.low, other.high) for other in close + [other for other, _ in group]], axis=0)
             centre = max(best.peaks, key=lambda peak: peak.evidence).centre
             absorbers.append(Absorber(ion, ranges, 1 / (1 + math.exp(-max(odds, -50))), centre))

@@ -59,7 +59,9 @@ class Spectrum:
             error = error.unit.to(flux.unit, _plain(error))
         arrays = [_plain(values) for values in (wavelength, flux, error)]
         if arrays[0].ndim != 1 or len({array.shape for array in arrays}) > 1:
-            raise InputError(f"{name}: shapes {[array.shape for array in arrays]} differ; give three rows of one length")
+            raise InputError(
+                f"{name}: shapes {[array.shape for array in arrays]} differ; give three rows of one length"
+            )
         return interpret(Raw(arrays[0], arrays[1], arrays[2], "arrays", z_qso=z_qso), name, resolution, wave_unit, air)
 
     def without(self, ranges: Sequence[tuple[float, float]]) -> "Spectrum":
@@ -79,7 +81,9 @@ def air_to_vacuum(wavelength: np.ndarray) -> np.ndarray:
     vacuum = wavelength
     for _ in range(3):
         wavenumber_squared = (1e4 / np.maximum(vacuum, 2000)) ** 2
-        vacuum = wavelength * (1 + 0.05792105 / (238.0185 - wavenumber_squared) + 0.00167917 / (57.362 - wavenumber_squared))
+        vacuum = wavelength * (
+            1 + 0.05792105 / (238.0185 - wavenumber_squared) + 0.00167917 / (57.362 - wavenumber_squared)
+        )
     return np.where(wavelength > 2000, vacuum, wavelength)  # shorter ones are always quoted in vacuum
 
 
@@ -104,7 +108,9 @@ def parse_resolution(given: Resolution) -> np.ndarray | None:
     except (ValueError, IndexError):
         powers = np.array(np.nan)
     if not ((powers >= RESOLUTION_RANGE[0]) & (powers <= RESOLUTION_RANGE[1])).all():
-        raise InputError(f"--resolution cannot be '{given}'; give the resolving power λ/Δλ (45000, not a FWHM), with no comma")
+        raise InputError(
+            f"--resolution cannot be '{given}'; give the resolving power λ/Δλ (45000, not a FWHM), with no comma"
+        )
     return values
 
 
@@ -117,7 +123,9 @@ def parse_unit(given: str | None) -> str | None:
 def interpret(raw: Raw, name: str, resolution: Resolution, wave_unit: str | None, air: bool) -> Spectrum:
     """Convert what a file holds. The user's options win over the file's own statements."""
     if not _LEAST_PIXELS <= raw.wavelength.size <= MAX_PIXELS:
-        raise InputError(f"{name}: has {raw.wavelength.size} pixels; give a spectrum of {_LEAST_PIXELS} to {MAX_PIXELS:,}")
+        raise InputError(
+            f"{name}: has {raw.wavelength.size} pixels; give a spectrum of {_LEAST_PIXELS} to {MAX_PIXELS:,}"
+        )
     placed = np.isfinite(raw.wavelength) & (raw.wavelength > 0)
     valid = valid_pixels(raw.flux, raw.error)
     if not (placed & valid).any():
@@ -127,7 +135,9 @@ def interpret(raw: Raw, name: str, resolution: Resolution, wave_unit: str | None
     wavelength = raw.wavelength * _ANGSTROMS[unit]
     if air or raw.air:
         wavelength = air_to_vacuum(wavelength)
-    notes.append(f"{'air, converted' if air or raw.air else 'vacuum'} ({'given' if air else 'assumed' if raw.air is None else 'stated'})")
+    notes.append(
+        f"{'air, converted' if air or raw.air else 'vacuum'} ({'given' if air else 'assumed' if raw.air is None else 'stated'})"
+    )
     if raw.correction_kms is not None:
         wavelength = wavelength * (1 + raw.correction_kms / C_KMS)
         notes.append(f"topocentric, corrected by {raw.correction_kms:+.2f} km/s")
@@ -139,26 +149,36 @@ def interpret(raw: Raw, name: str, resolution: Resolution, wave_unit: str | None
     if power is not None:
         known = (power >= RESOLUTION_RANGE[0]) & (power <= RESOLUTION_RANGE[1])
         if not (known & valid).any():
-            raise InputError(f"{name}: no resolution is known where it has data; give --resolution for those wavelengths")
+            raise InputError(
+                f"{name}: no resolution is known where it has data; give --resolution for those wavelengths"
+            )
         if resolution is not None and not known[valid & placed].all():
             arrays[2] = np.where(known, arrays[2], 0)
             notes.append("pixels outside the ranges of --resolution ignored")
         low, high = power[known & valid].min(), power[known & valid].max()
-        notes.append(f"R = {low:.0f}{f' to {high:.0f}' * bool(high > low)} ({'stated' if resolution is None else 'given'})")
+        notes.append(
+            f"R = {low:.0f}{f' to {high:.0f}' * bool(high > low)} ({'stated' if resolution is None else 'given'})"
+        )
         arrays.append(power if known.all() else np.interp(np.arange(len(power)), np.flatnonzero(known), power[known]))
     merged = merge_orders(arrays if placed.all() else [array[placed] for array in arrays], name)
     is_topocentric = raw.frame == "topocentric" and raw.correction_kms is None
     power = merged[3] if power is not None else None
-    return Spectrum(merged[0], merged[1], merged[2], power, name, "; ".join(notes), raw.z_qso, is_topocentric, raw.target)
+    return Spectrum(
+        merged[0], merged[1], merged[2], power, name, "; ".join(notes), raw.z_qso, is_topocentric, raw.target
+    )
 
 
 def _unit(raw: Raw, given: str | None, wavelength: np.ndarray, name: str) -> tuple[str, str]:
     low, high = wavelength.min(), wavelength.max()
-    fitting = [unit for unit, size in _ANGSTROMS.items() if _PLAUSIBLE[0] <= low * size and high * size <= _PLAUSIBLE[1]]
+    fitting = [
+        unit for unit, size in _ANGSTROMS.items() if _PLAUSIBLE[0] <= low * size and high * size <= _PLAUSIBLE[1]
+    ]
     span = f"wavelengths run from {low:g} to {high:g}"
     if given or raw.unit:
         if (given or raw.unit) not in fitting:
-            raise InputError(f"{name}: {span}, which cannot be {given or raw.unit}; give their true unit with --wave-unit")
+            raise InputError(
+                f"{name}: {span}, which cannot be {given or raw.unit}; give their true unit with --wave-unit"
+            )
         return given or str(raw.unit), "given" if given else "stated"
     # Beyond 2.6 µm nobody works in nm. Short of 2,600 the ultraviolet in Å looks like the infrared in nm.
     if "angstrom" in fitting and high > 2600:
@@ -171,7 +191,9 @@ def _unit(raw: Raw, given: str | None, wavelength: np.ndarray, name: str) -> tup
 def _resolution(raw: Raw, given: np.ndarray | None, wavelength: np.ndarray, name: str) -> np.ndarray | None:
     """R at each pixel, NaN where it is unknown."""
     if given is not None and given.ndim == 1 and len(given) != len(wavelength):
-        raise InputError(f"{name}: has {len(wavelength)} pixels but {len(given)} resolutions; give one, or one for each")
+        raise InputError(
+            f"{name}: has {len(wavelength)} pixels but {len(given)} resolutions; give one, or one for each"
+        )
     if given is None or given.ndim < 2:
         chosen = raw.resolution if given is None else given
         return None if chosen is None else np.broadcast_to(np.asarray(chosen, float), wavelength.shape)

@@ -30,11 +30,15 @@ from hpcvp.store.model import open_model
 
 #: A found absorber below this confidence is flagged doubtful.
 SURE = 0.95
-_CHOICES = {"criterion": CRITERIA, "start": ("network", "residuals"), "widths": ("auto", "turbulent", "thermal", "both")}
+_CHOICES = {
+    "criterion": CRITERIA,
+    "start": ("network", "residuals"),
+    "widths": ("auto", "turbulent", "thermal", "both"),
+}
 # The network is asked about a cloud with no neighbour within this many km/s, at resolutions within this factor of its own.
 _ISOLATED_KMS, _SIMILAR_RESOLUTION = 40.0, 2.0
 # A little under the 5σ and 3σ of detection, since the fitted continuum takes its share of a weak line.
-_CONFIRMED_SIGMAS = (4.0, 2.2)
+_CONFIRMED_SIGMAS, _CONFIRMED_WIDTH = (4.0, 2.2), 3.5
 Rows = dict[str, list[Row]]
 
 
@@ -57,35 +61,56 @@ class Settings:
             raise InputError(f"--seed cannot be {self.seed}; give 0 or more")
 
 
-def fit_absorber(prepared: Prepared, absorber: Absorber, settings: Settings, listed: Sequence[Cloud] = ()) -> tuple[Rows, dict[str, np.ndarray]]:
+def fit_absorber(
+    prepared: Prepared, absorber: Absorber, settings: Settings, listed: Sequence[Cloud] = ()
+) -> tuple[Rows, dict[str, np.ndarray]]:
     """An absorber's rows of each table, and its pixels. ``listed`` clouds are refitted, with none added or removed."""
-    others = [cloud.ion for cloud in listed if cloud.ion != UNKNOWN] or COMPANIONS.get(absorber.ion, ()) * settings.companions
+    others = [cloud.ion for cloud in listed if cloud.ion != UNKNOWN] or COMPANIONS.get(
+        absorber.ion, ()
+    ) * settings.companions
     wanted = list(dict.fromkeys([absorber.ion, *others]))
     observations, offsets, left_out = prepared.observe(absorber, wanted, needs_q=settings.alpha)
     covered = {line.ion for seen in observations for line in seen.stretch.lines}
     if absorber.ion not in covered:
         row = {"ion": absorber.ion, "z": math.expm1(absorber.centre / C_KMS), "flags": flags.NO_DATA}
         return {"systems": [row], "components": [row]}, {}
-    ions, (low, high), margin = [ion for ion in wanted if ion in covered], cutout.extent(absorber), cutout.margin_kms(prepared.whole)
+    ions, (low, high), margin = (
+        [ion for ion in wanted if ion in covered],
+        cutout.extent(absorber),
+        cutout.margin_kms(prepared.whole),
+    )
     widths = "both" if settings.widths == "auto" and absorber.ion in HIGH_IONS else settings.widths
     engine = Engine(observations, ions, (low - margin / 2, high + margin / 2), widths=widths, alpha=settings.alpha)
     history, free = [], None
     if listed:
         rows, free = starting_rows(listed, engine, absorber.centre)
         if len(rows) > MAX_CLOUDS:
-            raise InputError(f"--components lists {len(rows)} clouds in one absorber; fit at most {MAX_CLOUDS} at a time")
+            raise InputError(
+                f"--components lists {len(rows)} clouds in one absorber; fit at most {MAX_CLOUDS} at a time"
+            )
         model = engine.fit(Model(np.zeros(engine.scene.head), rows), Effort(300, 0.01), free=free)
     else:
         search = Decomposition(engine, settings.criterion)
         first = search.proposer.first_clouds()
-        model, history = search.run(network_start(engine, first) if settings.start == "network" else first), search.history
+        model, history = (
+            search.run(network_start(engine, first) if settings.start == "network" else first),
+            search.history,
+        )
     result = measure(engine, model, criterion=settings.criterion, seed=settings.seed, free=free)
 
     near = prepared.z_qso is not None and absorber.centre > C_KMS * math.log1p(prepared.z_qso) - NEAR_QUASAR_KMS
-    result.system["flags"] |= flags.NEAR_QUASAR * near | flags.FILE_LEFT_OUT * left_out | flags.NOT_DETECTED * (not absorber.is_detected)
-    is_mess = absorber.confidence < 1 - 1e-9 and result.system["flags"] & flags.POOR_FIT and result.system["flags"] & flags.BLENDED
+    result.system["flags"] |= (
+        flags.NEAR_QUASAR * near | flags.FILE_LEFT_OUT * left_out | flags.NOT_DETECTED * (not absorber.is_detected)
+    )
+    is_mess = (
+        absorber.confidence < 1 - 1e-9
+        and result.system["flags"] & flags.POOR_FIT
+        and result.system["flags"] & flags.BLENDED
+    )
     result.system["flags"] |= flags.DOUBTFUL * bool(absorber.confidence < SURE or is_mess)
-    return _in_observed_frame(result, absorber, offsets) | {"generations": [{"generation": number, **step._asdict()} for number, step in enumerate(history)]}, {
+    return _in_observed_frame(result, absorber, offsets) | {
+        "generations": [{"generation": number, **step._asdict()} for number, step in enumerate(history)]
+    }, {
         "wavelength": np.exp((result.pixels["position"] + absorber.centre) / C_KMS),
         **result.pixels,
     }
@@ -93,6 +118,9 @@ def fit_absorber(prepared: Prepared, absorber: Absorber, settings: Settings, lis
 
 def is_confirmed(system: Row) -> bool:
     """Whether the Voigt fit, with its own continuum and interlopers, still finds both members of a candidate."""
+    # An unresolved line is as wide as the continuum's own errors, so its width must stand out from those too.
+    if system["flags"] & flags.UNRESOLVED and not system.get("ew_rest", 0) > _CONFIRMED_WIDTH * system.get("ew_rest_err", 0):
+        return False
     return not system["flags"] & (flags.NOT_DETECTED | flags.NO_DATA) and all(
         sigmas > least for sigmas, least in zip(system["member_sigmas"], _CONFIRMED_SIGMAS, strict=False)
     )
@@ -105,15 +133,31 @@ def _in_observed_frame(result: Measurement, absorber: Absorber, offsets: dict[in
         place = absorber.centre + row.get("v", middle)
         if row["ion"] == UNKNOWN:  # it has a wavelength, the z of Lyα there, and a velocity beside the nearest line
             row["wavelength"], place = math.exp(place / C_KMS), place - INTERLOPER.position
-            origin = middle + min((line["transition"].position for line in result.lines), key=lambda line: abs(line - row["v"]), default=row["v"])
+            origin = middle + min(
+                (line["transition"].position for line in result.lines),
+                key=lambda line: abs(line - row["v"]),
+                default=row["v"],
+            )
         else:
             origin = middle
-        row |= {"z": math.expm1(place / C_KMS)} | {name: row[name] - origin for name in ("v", "v_lo", "v_hi") if name in row}
+        row |= {"z": math.expm1(place / C_KMS)} | {
+            name: row[name] - origin for name in ("v", "v_lo", "v_hi") if name in row
+        }
     for row in result.segments:
         row["offset"] = offsets[row["file"]]
-    system = result.system | {"ion": absorber.ion, "z": math.expm1((absorber.centre + middle) / C_KMS), "confidence": absorber.confidence}
+    system = result.system | {
+        "ion": absorber.ion,
+        "z": math.expm1((absorber.centre + middle) / C_KMS),
+        "confidence": absorber.confidence,
+    }
     lines = [row | vars(row["transition"]) | {"line": row["transition"].name} for row in result.lines]
-    return {"systems": [system], "components": result.components, "totals": result.totals, "lines": lines, "segments": result.segments}
+    return {
+        "systems": [system],
+        "components": result.components,
+        "totals": result.totals,
+        "lines": lines,
+        "segments": result.segments,
+    }
 
 
 @functools.cache
@@ -125,20 +169,30 @@ def _shipped_network() -> tuple[Any, Predictor]:
 def network_start(engine: Engine, clouds: np.ndarray) -> np.ndarray:
     """``clouds``, with the network's v, b and log N for each isolated one that it can know."""
     own = np.flatnonzero(engine.line_ion == 0)
-    pair = list({engine.lines[line]: line for line in own[np.argsort(-engine.line_opacity[own], kind="stable")][::-1]}.values())[::-1][:2]
+    pair = list(
+        {engine.lines[line]: line for line in own[np.argsort(-engine.line_opacity[own], kind="stable")][::-1]}.values()
+    )[::-1][:2]
     apart = abs(clouds[:, V, None] - clouds[:, V]) + np.diag(np.full(len(clouds), np.inf))
     isolated = np.flatnonzero(apart.min(axis=1, initial=np.inf) > _ISOLATED_KMS)
     if len(pair) < 2 or not len(isolated) or engine.is_unresolved:
         return clouds
     model, network = _shipped_network()
     sharpness = engine.sigma / float(lsf_sigma_kms(model.recipe.instrument.resolution))
-    if not 1 / _SIMILAR_RESOLUTION < sharpness < _SIMILAR_RESOLUTION or not 1.8 < engine.line_opacity[pair[0]] / engine.line_opacity[pair[1]] < 2.2:
+    if (
+        not 1 / _SIMILAR_RESOLUTION < sharpness < _SIMILAR_RESOLUTION
+        or not 1.8 < engine.line_opacity[pair[0]] / engine.line_opacity[pair[1]] < 2.2
+    ):
         return clouds
     pixels = np.empty((2, len(isolated), 2, len(model.velocity)), np.float32)
     for row, cloud in enumerate(isolated):
         for member, line in enumerate(pair):
             seen = engine.observations[engine.line_segment[line]]
-            pixels[:, row, member] = rebin(seen.stretch.position - engine.line_position[line] - clouds[cloud, V], seen.flux, seen.error, model.velocity)
+            pixels[:, row, member] = rebin(
+                seen.stretch.position - engine.line_position[line] - clouds[cloud, V],
+                seen.flux,
+                seen.error,
+                model.velocity,
+            )
     v, logn, b = network(model.velocity, *pixels)[:, :, 0].T
     known = np.isfinite(logn) & (b < 0.9 * model.recipe.prior.b[1])  # at its prior's edge the line may be any width
     logn += math.log10(atomic_table().doublet(model.recipe.ion)[0].strength / engine.lines[pair[0]].strength)

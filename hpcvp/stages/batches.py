@@ -27,7 +27,9 @@ _SAMPLE_ROWS = 200_000
 def training_recipe(data: DoubletSet, recipe: object) -> Recipe:
     """The network and training of ``recipe`` (by default the set's own), with the ion, instrument and prior of the data."""
     if not all(data.has(name) for name in _LABELS):
-        raise InputError(f"{data.path}: has no truth/v, truth/logn and truth/b to learn; train on a set from 'hpcvp generate'")
+        raise InputError(
+            f"{data.path}: has no truth/v, truth/logn and truth/b to learn; train on a set from 'hpcvp generate'"
+        )
     if len(data) < _LEAST_ROWS:
         raise InputError(f"{data.path}: holds {len(data)} doublets; generate at least {_LEAST_ROWS}, and best 100,000")
     made = recipe_from_dict(data.recipe or _measured_recipe(data), str(data.path))
@@ -39,7 +41,9 @@ def _measured_recipe(data: DoubletSet) -> dict:
     """The instrument and prior of a set that its user wrote."""
     resolution, snr, *labels = data.columns(("resolution", "truth/snr", *_LABELS))
     if not np.isfinite(labels).all() or not np.ptp(resolution) <= 0.01 * resolution[0]:
-        raise InputError(f"{data.path}: its truth has gaps or its resolution varies; train on whole labels from one instrument")
+        raise InputError(
+            f"{data.path}: its truth has gaps or its resolution varies; train on whole labels from one instrument"
+        )
     ranges = {"v": labels[0], "logn": labels[1], "b": labels[2]} | ({"snr": snr} if np.isfinite(snr).all() else {})
     instrument = Instrument(float(resolution[0]), float(np.diff(data.velocity).mean()), len(data.velocity))
     return {

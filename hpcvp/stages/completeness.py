@@ -43,23 +43,50 @@ def inject_doublets(prepared: Prepared, spectra: Sequence[Spectrum], count: int,
                 clouds[:, COLUMN:] -= max(rng.uniform(-_THINNER_DEX, _THINNER_DEX), 0)
                 batch.append((step, clouds))
             waiting, all_clouds = later, np.concatenate([clouds for _, clouds in batch])
-            changed = [_absorbed(spectrum, prepared, number, lines, ions, all_clouds, rng) for number, spectrum in enumerate(spectra)]
-            found = [each for each in Prepared(prepared.sightline, changed, prepared.table).found[0] if each.ion == lead]
+            changed = [
+                _absorbed(spectrum, prepared, number, lines, ions, all_clouds, rng)
+                for number, spectrum in enumerate(spectra)
+            ]
+            found = [
+                each for each in Prepared(prepared.sightline, changed, prepared.table).found[0] if each.ion == lead
+            ]
             for step, clouds in batch:
                 low, high = clouds[:, V].min() - SELECT_KMS, clouds[:, V].max() + SELECT_KMS
                 # One that lands on a real absorber would be found whatever its strength, and so tells nothing.
                 if not any(each.ion == lead and each.ranges.min() < high and each.ranges.max() > low for each in real):
-                    row = {"sightline": prepared.sightline.name, "ion": lead, "z": np.expm1(np.median(clouds[:, V]) / C_KMS), "ew_limit": path[step, 2]}
-                    row["ew_rest"] = doublet_strength(whole.position, whole.width, whole.resolution, prepared.table.ions[lead][:2], clouds)[0]
-                    rows.append(row | {"recovered": any(each.ranges.min() < high and each.ranges.max() > low for each in found)})
+                    row = {
+                        "sightline": prepared.sightline.name,
+                        "ion": lead,
+                        "z": np.expm1(np.median(clouds[:, V]) / C_KMS),
+                        "ew_limit": path[step, 2],
+                    }
+                    row["ew_rest"] = doublet_strength(
+                        whole.position, whole.width, whole.resolution, prepared.table.ions[lead][:2], clouds
+                    )[0]
+                    rows.append(
+                        row | {"recovered": any(each.ranges.min() < high and each.ranges.max() > low for each in found)}
+                    )
     return rows
 
 
-def _absorbed(spectrum: Spectrum, prepared: Prepared, number: int, lines: list, ions: list[str], clouds: np.ndarray, rng: np.random.Generator) -> Spectrum:
+def _absorbed(
+    spectrum: Spectrum,
+    prepared: Prepared,
+    number: int,
+    lines: list,
+    ions: list[str],
+    clouds: np.ndarray,
+    rng: np.random.Generator,
+) -> Spectrum:
     """The spectrum seen through more gas. Dimming takes noise away too, which is put back, so the errors still hold."""
     if number not in prepared.files or spectrum.resolution is None:
         return spectrum
     position = log_velocity(spectrum.wavelength) + prepared.offsets[number]
     light = np.minimum(absorb(position, pixel_widths(position), spectrum.resolution, lines, ions, clouds), 1)
-    noise = spectrum.error * prepared.files[number].spectrum.noise_pixel * np.sqrt(1 - light**2) * rng.standard_normal(len(light))
+    noise = (
+        spectrum.error
+        * prepared.files[number].spectrum.noise_pixel
+        * np.sqrt(1 - light**2)
+        * rng.standard_normal(len(light))
+    )
     return replace(spectrum, flux=spectrum.flux * light + noise)

@@ -24,7 +24,9 @@ _PIXEL_SAMPLE = 500
 _ABSORBED = 0.02
 
 
-def evaluate(catalogue: str | Path, against: str | Path, out: str | Path, *, overwrite: bool = False, comm: Any = None) -> Path:
+def evaluate(
+    catalogue: str | Path, against: str | Path, out: str | Path, *, overwrite: bool = False, comm: Any = None
+) -> Path:
     """Compare a catalogue with a simulated doublet set, a mock survey, a table of z, logn and b, or a fort.26.
 
     Writes metrics.json and report.html into the folder ``out``, and returns it. Rank 0 of ``comm`` does the work.
@@ -48,16 +50,26 @@ def _write_report(path: Path, reference: Path, folder: Path) -> list[str]:
             source = reference / mocks.TRUTH_FILE if is_mock else reference
             clouds = [] if is_mock and source.read_text().count("\n") < 2 else read_clouds(source)
             spelling = {ion.lower(): ion for ion in (UNKNOWN, *atomic_table().ions)}
-            clouds = [cloud._replace(ion=spelling.get(cloud.ion.replace(" ", "").lower(), cloud.ion)) for cloud in clouds]
+            clouds = [
+                cloud._replace(ion=spelling.get(cloud.ion.replace(" ", "").lower(), cloud.ion)) for cloud in clouds
+            ]
             pairs = pairing.pair_with_clouds(result, clouds, _PIXEL_SAMPLE)
         if is_mock and result.is_from_fit:
             values["survey"], truths, found = pairing.match_survey(result, mocks.read_truth(reference))
             if truths:
-                figures.append(comparison.survey_figure(*np.array([(truth.ew_rest, truth.significance) for truth in truths]).T, found))
+                figures.append(
+                    comparison.survey_figure(
+                        *np.array([(truth.ew_rest, truth.significance) for truth in truths]).T, found
+                    )
+                )
         elif not len(pairs.paired.rows) and not pairs.totals:
-            raise InputError(f"{reference}: has no cloud at the ion and redshift of any in {path}; check that they belong together")
+            raise InputError(
+                f"{reference}: has no cloud at the ion and redshift of any in {path}; check that they belong together"
+            )
         fits = _pixel_fits(result, doublets, pairs)
-    values |= {"compared": len(pairs.paired.rows)} | {label: metrics.label_metrics(pairs.paired, label) for label in metrics.LABELS if len(pairs.paired.rows)}
+    values |= {"compared": len(pairs.paired.rows)} | {
+        label: metrics.label_metrics(pairs.paired, label) for label in metrics.LABELS if len(pairs.paired.rows)
+    }
     values = metrics.plain(values | metrics.pixel_metrics(fits) | ({"totals": pairs.totals} if pairs.totals else {}))
     (folder / "metrics.json").write_text(json.dumps(values, indent=1), encoding="utf-8")
     html = comparison.comparison_page(f"{path.name} against {reference.name}", values, pairs.paired, fits, figures)
@@ -72,10 +84,16 @@ def _pixel_fits(result: Catalogue, doublets: Path | None, pairs: pairing.Pairing
     for number, clouds in pairs.models.items():
         view = views[number]
         lines = [line for line in view.lines if any(cloud[0] == line.ion for cloud in clouds)]
-        windows = [window for window in view.windows if any(window.position[0] < line.position < window.position[-1] for line in lines)]
+        windows = [
+            window
+            for window in view.windows
+            if any(window.position[0] < line.position < window.position[-1] for line in lines)
+        ]
         if not windows:
             continue
-        flux, error, *models = np.concatenate([(window.flux, window.error, window.model, window.through(lines, clouds)) for window in windows], axis=1)
+        flux, error, *models = np.concatenate(
+            [(window.flux, window.error, window.model, window.through(lines, clouds)) for window in windows], axis=1
+        )
         absorbed = (1 - np.minimum(*models) > _ABSORBED)[error > 0]
         for side, model in enumerate(models):
             misses = (model - flux)[error > 0] / error[error > 0]
@@ -88,6 +106,14 @@ def _summary(values: dict[str, Any]) -> list[str]:
     def listed(figures: dict[str, Any], names: tuple[str, ...]) -> str:
         return ", ".join(f"{name.replace('_', ' ')} {figures[name]:.4g}" for name in names if figures[name] is not None)
 
-    lines = [f"  {listed(values['survey'], ('completeness', 'purity', 'true_above_6_sigma', 'reported'))}"] if "survey" in values else []
-    lines += [f"  {name}: {listed(values[label], ('r2', 'rms', 'median_error', 'coverage'))}" for label, name in metrics.LABELS.items() if label in values]
+    lines = (
+        [f"  {listed(values['survey'], ('completeness', 'purity', 'true_above_6_sigma', 'reported'))}"]
+        if "survey" in values
+        else []
+    )
+    lines += [
+        f"  {name}: {listed(values[label], ('r2', 'rms', 'median_error', 'coverage'))}"
+        for label, name in metrics.LABELS.items()
+        if label in values
+    ]
     return [*lines, f"  {values['compared']:,} clouds compared; open report.html"]

@@ -16,18 +16,26 @@ def _velocity(cloud: Cloud) -> float:
     return C_KMS * math.log1p(cloud.z)
 
 
-def listed_absorbers(clouds: Sequence[Cloud], leads: Sequence[str], redshifts: Sequence[float]) -> list[tuple[Absorber, list[Cloud]]]:
+def listed_absorbers(
+    clouds: Sequence[Cloud], leads: Sequence[str], redshifts: Sequence[float]
+) -> list[tuple[Absorber, list[Cloud]]]:
     """The clouds grouped into absorbers: those at the ``redshifts``, or all. Each is led by the first of ``leads`` that it has."""
     groups: list[list[Cloud]] = []
     for cloud in sorted((cloud for cloud in clouds if cloud.ion != UNKNOWN), key=lambda cloud: (cloud.system, cloud.z)):
-        if groups and cloud.system == groups[-1][-1].system and (cloud.system or _velocity(cloud) - _velocity(groups[-1][-1]) < LINK_KMS):
+        if (
+            groups
+            and cloud.system == groups[-1][-1].system
+            and (cloud.system or _velocity(cloud) - _velocity(groups[-1][-1]) < LINK_KMS)
+        ):
             groups[-1].append(cloud)
         else:
             groups.append([cloud])
     absorbers = []
     for group in groups:
         ranges = np.array([(_velocity(cloud) - 2 * cloud.b, _velocity(cloud) + 2 * cloud.b) for cloud in group])
-        if redshifts and not any(ranges.min() - SELECT_KMS < C_KMS * math.log1p(z) < ranges.max() + SELECT_KMS for z in redshifts):
+        if redshifts and not any(
+            ranges.min() - SELECT_KMS < C_KMS * math.log1p(z) < ranges.max() + SELECT_KMS for z in redshifts
+        ):
             continue
         present = [cloud.ion for cloud in clouds if cloud in group]
         lead = next(ion for ion in (*leads, *present) if ion in present)
@@ -46,9 +54,14 @@ def starting_rows(clouds: Sequence[Cloud], engine: Engine, centre: float) -> tup
     for number, cloud in enumerate(clouds):
         seen = abs(engine.scene.position - (INTERLOPER.position + _velocity(cloud) - centre)).min() < 2 * cloud.b
         if cloud.ion in masses or (cloud.ion == UNKNOWN and seen):
-            key: tuple = (*cloud.rules[:2], round(cloud.z, 6)) if all(cloud.rules[:2]) and cloud.ion != UNKNOWN else (number,)
+            key: tuple = (
+                (*cloud.rules[:2], round(cloud.z, 6)) if all(cloud.rules[:2]) and cloud.ion != UNKNOWN else (number,)
+            )
             merged.setdefault((number,) if cloud.ion in merged.get(key, {}) else key, {})[cloud.ion] = cloud
-    rows, labels = np.full((len(merged), engine.scene.stride), ABSENT), np.zeros((len(merged), engine.scene.stride), int)
+    rows, labels = (
+        np.full((len(merged), engine.scene.stride), ABSENT),
+        np.zeros((len(merged), engine.scene.stride), int),
+    )
     ties: dict[tuple[int, str], int] = {}
 
     def label(parameter: int, rule: str) -> int:
@@ -56,7 +69,9 @@ def starting_rows(clouds: Sequence[Cloud], engine: Engine, centre: float) -> tup
 
     for row, free, ions in zip(rows, labels, merged.values(), strict=True):
         first, *others = (ions[ion] for ion in engine.ions if ion in ions)
-        lightness = [masses[engine.ions[0]] / masses.get(cloud.ion, masses[engine.ions[0]]) - 1 for cloud in (first, *others)]
+        lightness = [
+            masses[engine.ions[0]] / masses.get(cloud.ion, masses[engine.ions[0]]) - 1 for cloud in (first, *others)
+        ]
         share = engine.thermal if engine.widths == "thermal" and first.ion != UNKNOWN else 0.0
         if others and engine.widths != "thermal":
             ratio = (others[-1].b / first.b) ** 2

@@ -60,14 +60,18 @@ def extract(
     team.on_root(lambda: sightlines.extend(inputs.list_sightlines(spectra, manifest, together, source, wanted, table)))
     ions = team.on_root(lambda: _one_ion(sightlines))
     files = inputs.input_files(sightlines) + [Path(extra) for extra in (manifest, atomic) if extra]
-    stamp = team.on_root(lambda: make_stamp(doublets.KIND, None, asdict(source) | asdict(wanted) | {"together": together}, files))
+    stamp = team.on_root(
+        lambda: make_stamp(doublets.KIND, None, asdict(source) | asdict(wanted) | {"together": together}, files)
+    )
     with Output(team, path, stamp, folder=path.suffix != ".h5", overwrite=overwrite, inputs=files) as output:
         if output.finished:
             return output.path
         results: dict[int, list[_Doublet | str]] = {}
 
         def work(numbered: tuple[int, list[inputs.Sightline]]) -> tuple[int, list[_Doublet | str]]:
-            return numbered[0], [item for sightline in numbered[1] for item in _cut(replace(sightline, ions=ions), table)]
+            return numbered[0], [
+                item for sightline in numbered[1] for item in _cut(replace(sightline, ions=ions), table)
+            ]
 
         def collect(receipt: tuple[int, list[_Doublet | str]]) -> None:
             results[receipt[0]] = receipt[1]
@@ -75,10 +79,19 @@ def extract(
 
         def write() -> dict[str, Any]:
             items = [item for number in sorted(results) for item in results[number]]
-            found, failed = [item for item in items if isinstance(item, _Doublet)], [item for item in items if isinstance(item, str)]
+            found, failed = (
+                [item for item in items if isinstance(item, _Doublet)],
+                [item for item in items if isinstance(item, str)],
+            )
             if not found:
-                raise InputError(failed[0] if failed else f"{sightlines[0].source}: no {ions[0]} doublet was found; give its redshift with --z")
-            arrays = {name: np.array(values) for name, values in zip(_Doublet._fields, zip(*found, strict=True), strict=True)}
+                raise InputError(
+                    failed[0]
+                    if failed
+                    else f"{sightlines[0].source}: no {ions[0]} doublet was found; give its redshift with --z"
+                )
+            arrays = {
+                name: np.array(values) for name, values in zip(_Doublet._fields, zip(*found, strict=True), strict=True)
+            }
             record = {"ion": ions[0], "failed": len(failed), "first_failure": "".join(failed[:1])}
             target = output.result if path.suffix == ".h5" else output.result / doublets.shard_name(0)
             doublets.write_doublets(target, stamp | record, arrays | {"velocity": Instrument().velocity})
@@ -92,7 +105,9 @@ def extract(
 
 
 def _one_ion(sightlines: Sequence[inputs.Sightline]) -> tuple[str, ...]:
-    ions = {ion for sightline in sightlines for ion in (*sightline.ions, *(ion for _, ion in sightline.redshifts))} or {"MgII"}
+    ions = {ion for sightline in sightlines for ion in (*sightline.ions, *(ion for _, ion in sightline.redshifts))} or {
+        "MgII"
+    }
     if len(ions) > 1:
         raise InputError(f"a doublet set holds one ion, not {' and '.join(sorted(ions))}; extract each on its own")
     return tuple(ions)
@@ -112,19 +127,36 @@ def _cut(sightline: inputs.Sightline, table: AtomicTable) -> Iterator[_Doublet |
 
 def _rebinned(prepared: Prepared, absorber: Absorber) -> _Doublet:
     """Both members on the standard grid, about the redshift that halves the blue member's optical depth."""
-    spectrum, pair, velocity, centre = prepared.whole.spectrum, prepared.table.doublet(absorber.ion), Instrument().velocity, absorber.centre
+    spectrum, pair, velocity, centre = (
+        prepared.whole.spectrum,
+        prepared.table.doublet(absorber.ion),
+        Instrument().velocity,
+        absorber.centre,
+    )
     own = spectrum.position - pair[0].position
-    inside = ((own[:, None] >= absorber.ranges[:, 0]) & (own[:, None] <= absorber.ranges[:, 1])).any(axis=1) & (spectrum.error > 0)
+    inside = ((own[:, None] >= absorber.ranges[:, 0]) & (own[:, None] <= absorber.ranges[:, 1])).any(axis=1) & (
+        spectrum.error > 0
+    )
     if inside.any():
         tau = apparent_optical_depth(spectrum.flux[inside], spectrum.error[inside])
-        centre = float(np.nan_to_num(optical_depth_quantiles(own[inside], spectrum.width[inside], tau, [0.5])[0], nan=centre))
+        centre = float(
+            np.nan_to_num(optical_depth_quantiles(own[inside], spectrum.width[inside], tau, [0.5])[0], nan=centre)
+        )
     pixels = np.zeros((2, 2, len(velocity)), np.float32)
     for member, line in enumerate(pair):
         part = spectrum.between(*(line.position + centre + 2 * velocity[[0, -1]]))
         if part.stop - part.start > 2:
-            pixels[:, member] = rebin(spectrum.position[part] - line.position - centre, spectrum.flux[part], spectrum.error[part], velocity)
+            pixels[:, member] = rebin(
+                spectrum.position[part] - line.position - centre, spectrum.flux[part], spectrum.error[part], velocity
+            )
     # The old pixels blurred the lines once when they were recorded, and once more in being spread over the new.
     pixel = min(int(own.searchsorted(centre)), len(own) - 1)
     sigma = np.hypot(lsf_sigma_kms(spectrum.resolution[pixel]), spectrum.width[pixel] / np.sqrt(6))
     z = float(np.expm1(centre / C_KMS))
-    return _Doublet(f"{prepared.sightline.name}_{z:.5f}".encode(errors="replace"), z, C_KMS / FWHM_PER_SIGMA / sigma, pixels[0], pixels[1])
+    return _Doublet(
+        f"{prepared.sightline.name}_{z:.5f}".encode(errors="replace"),
+        z,
+        C_KMS / FWHM_PER_SIGMA / sigma,
+        pixels[0],
+        pixels[1],
+    )

@@ -67,13 +67,18 @@ def fit(
         pieces.extend(inputs.into_pieces(sightlines))
         files.extend(inputs.input_files(sightlines) + extra)
         options = asdict(source) | asdict(wanted) | asdict(job.settings) | {"together": together, "inject": inject}
-        widths = [max(len(text.encode(errors="replace")) for text in texts) for texts in zip(*((each.name, each.source) for each in sightlines), strict=True)]
+        widths = [
+            max(len(text.encode(errors="replace")) for text in texts)
+            for texts in zip(*((each.name, each.source) for each in sightlines), strict=True)
+        ]
         return make_stamp(catalogue.KIND, None, options, files), fit_tables(widths[0] + _TARGET_BYTES, widths[1])
 
     stamp, types = team.on_root(plan)
 
     def work(piece: list[Sightline]) -> Tables:
-        return catalogue.join([job.tables(*loaded, types) for sightline in piece for loaded in inputs.load(sightline)], types)
+        return catalogue.join(
+            [job.tables(*loaded, types) for sightline in piece for loaded in inputs.load(sightline)], types
+        )
 
     with Output(team, Path(out), stamp, folder=False, overwrite=overwrite, inputs=files) as output:
         if not output.finished:
@@ -152,7 +157,9 @@ class _Job:
             from hpcvp.stages.completeness import inject_doublets
 
             rows["injections"] = inject_doublets(prepared, spectra, self.inject, self.settings.seed)
-        for row, first in zip(rows["segments"], np.cumsum([0, *(row["pixels"] for row in rows["segments"])]), strict=False):
+        for row, first in zip(
+            rows["segments"], np.cumsum([0, *(row["pixels"] for row in rows["segments"])]), strict=False
+        ):
             row["first_pixel"] = first
         rows["sightlines"] = [
             {
@@ -167,15 +174,28 @@ class _Job:
             }
         ]
         tables = {name: as_rows(types[name], found) for name, found in rows.items()}
-        steps = [{"sightline": sightline.name.encode(errors="replace"), "ion": ion.encode(), **dict(zip(("z_min", "z_max", "ew_limit"), path.T, strict=True))} for ion, path in paths.items()]
-        return tables | {"pixels": catalogue.from_columns(types["pixels"], pixels), "path": catalogue.from_columns(types["path"], steps)}
+        steps = [
+            {
+                "sightline": sightline.name.encode(errors="replace"),
+                "ion": ion.encode(),
+                **dict(zip(("z_min", "z_max", "ew_limit"), path.T, strict=True)),
+            }
+            for ion, path in paths.items()
+        ]
+        return tables | {
+            "pixels": catalogue.from_columns(types["pixels"], pixels),
+            "path": catalogue.from_columns(types["path"], steps),
+        }
 
 
 def _job(atomic: str | Path | None, components: str | Path | None, inject: int, settings: dict[str, Any]) -> _Job:
     table = atomic_table(atomic)
     listed = read_clouds(Path(components)) if components else []
     try:
-        listed = [cloud._replace(ion=UNKNOWN if cloud.ion.lower() == UNKNOWN else table.name(cloud.ion or "MgII")) for cloud in listed]
+        listed = [
+            cloud._replace(ion=UNKNOWN if cloud.ion.lower() == UNKNOWN else table.name(cloud.ion or "MgII"))
+            for cloud in listed
+        ]
     except InputError as error:
         raise InputError(f"{components}: {error}") from None
     if not 0 <= inject <= _MOST_INJECTIONS:

@@ -17,13 +17,18 @@ Piece = TypeVar("Piece")
 
 
 def gather_catalogue(
-    team: Team, output: Output, types: Mapping[str, np.dtype], pieces: Sequence[Piece], work: Callable[[Piece], Tables], title: str
+    team: Team,
+    output: Output,
+    types: Mapping[str, np.dtype],
+    pieces: Sequence[Piece],
+    work: Callable[[Piece], Tables],
+    title: str,
 ) -> None:
     """Do the ``pieces`` that no earlier run finished, and write ``output.result``. Collective.
 
     Only rank 0 needs ``pieces``. It appends each piece as soon as all before it are in, so it holds one at a time.
     """
-    journal = Journal(output.work)
+    journal = Journal(output.work, types)
     waiting = {entry.piece: entry for entry in journal.entries()} if team.is_root else {}
     finished, written = set(waiting), 0
     with contextlib.ExitStack() as stack:

@@ -56,7 +56,10 @@ def _doublets(path: Path) -> list[str]:
     ]
     if data.recipe and path.is_dir():
         draws = json.loads(data.stamp["options"])["count"]
-        lines += [f"  {draws:,} draws, {100 * (1 - len(data) / draws):.1f}% not detected", text.prior(data.recipe["prior"])]
+        lines += [
+            f"  {draws:,} draws, {100 * (1 - len(data) / draws):.1f}% not detected",
+            text.prior(data.recipe["prior"]),
+        ]
     return lines
 
 
@@ -79,7 +82,12 @@ def _catalogue(path: Path) -> list[str]:
         else:
             lines[0] += f" in {len(result['sightlines']):,} sightline{'s' * (len(result['sightlines']) != 1)}"
             first = result["sightlines"][:1000]
-            notes = dict.fromkeys([*(b"read as: " + note for note in first["assumed"] if note), *first["message"][first["status"] == b"ok"]])
+            notes = dict.fromkeys(
+                [
+                    *(b"read as: " + note for note in first["assumed"] if note),
+                    *first["message"][first["status"] == b"ok"],
+                ]
+            )
             lines += [f"  {note.decode()}" for note in list(filter(None, notes))[:_PRINTED_NOTES]]
             if count <= _PRINTED_SYSTEMS:
                 return lines + text.absorbers(result["systems"][:], result["components"][:], result["totals"][:])

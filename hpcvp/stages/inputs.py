@@ -64,7 +64,9 @@ class Sightline:
         return " + ".join(str(source.path) for source in self.sources)
 
 
-def request(table: AtomicTable, z: Sequence[float] | float | None, ion: Sequence[str] | str | None, z_qso: float | None) -> Sightline:
+def request(
+    table: AtomicTable, z: Sequence[float] | float | None, ion: Sequence[str] | str | None, z_qso: float | None
+) -> Sightline:
     """What to look for, checked, as a sightline with no files yet."""
     redshifts = [] if z is None else [float(z)] if isinstance(z, int | float) else list(z)
     for name, value in [*(("--z", value) for value in redshifts), ("--z-qso", z_qso or 0)]:
@@ -75,14 +77,29 @@ def request(table: AtomicTable, z: Sequence[float] | float | None, ion: Sequence
     return Sightline("", (), ions, tuple((value, name) for value in redshifts for name in ions or ("MgII",)), z_qso)
 
 
-def reading(resolution: Resolution, wave_unit: str | None, air: bool, columns: str | None, masks: Sequence[str | tuple[float, float]] | None) -> Source:
+def reading(
+    resolution: Resolution,
+    wave_unit: str | None,
+    air: bool,
+    columns: str | None,
+    masks: Sequence[str | tuple[float, float]] | None,
+) -> Source:
     """How to read, checked, as a source with no file yet."""
     parse_resolution(resolution)
-    ranges = tuple(parse_range(mask if isinstance(mask, str) else "{}-{}".format(*mask), "--mask") for mask in masks or ())
+    ranges = tuple(
+        parse_range(mask if isinstance(mask, str) else "{}-{}".format(*mask), "--mask") for mask in masks or ()
+    )
     return Source(Path(), resolution, parse_unit(wave_unit), air, columns, ranges)
 
 
-def list_sightlines(paths: Sequence[str | Path] | str | Path, manifest: str | Path | None, together: bool, source: Source, wanted: Sightline, table: AtomicTable) -> list[Sightline]:
+def list_sightlines(
+    paths: Sequence[str | Path] | str | Path,
+    manifest: str | Path | None,
+    together: bool,
+    source: Source,
+    wanted: Sightline,
+    table: AtomicTable,
+) -> list[Sightline]:
     """The sightlines of some files or of a manifest. ``source`` and ``wanted`` hold the options for all of them."""
     files = [Path(paths)] if isinstance(paths, str | Path) else list(dict.fromkeys(map(Path, paths)))
     if bool(files) == bool(manifest):
@@ -91,10 +108,21 @@ def list_sightlines(paths: Sequence[str | Path] | str | Path, manifest: str | Pa
         return _from_manifest(Path(manifest), source, wanted, table, together)
     given = set(files)
     # A glob catches error images too.
-    files = [path for path in files if not (is_fits(path) and re.search(r"(e|err|error|sig)\.", path.name, re.IGNORECASE) and flux_partner(path) in given)]
+    files = [
+        path
+        for path in files
+        if not (
+            is_fits(path)
+            and re.search(r"(e|err|error|sig)\.", path.name, re.IGNORECASE)
+            and flux_partner(path) in given
+        )
+    ]
     names = _names(files)
     groups = [files] if together else [[path] for path in files]
-    return [replace(wanted, name=names[group[0]], sources=tuple(replace(source, path=path) for path in group)) for group in groups]
+    return [
+        replace(wanted, name=names[group[0]], sources=tuple(replace(source, path=path) for path in group))
+        for group in groups
+    ]
 
 
 def _names(files: Sequence[Path]) -> dict[Path, str]:
@@ -104,12 +132,17 @@ def _names(files: Sequence[Path]) -> dict[Path, str]:
     return {path: stem if counts[stem] == 1 else str(path) for path, stem in stems.items()}
 
 
-def _from_manifest(manifest: Path, source: Source, wanted: Sightline, table: AtomicTable, together: bool) -> list[Sightline]:
+def _from_manifest(
+    manifest: Path, source: Source, wanted: Sightline, table: AtomicTable, together: bool
+) -> list[Sightline]:
     rows = read_rows(manifest, _MANIFEST, ("path",), strict=True)
     if not rows:
         raise InputError(f"{manifest}: lists no spectra; add a row for each file")
     paths = [manifest.parent / Path(row.text("path")).expanduser() for row in rows]
-    paths = [path if path.exists() or not Path(row.text("path")).is_file() else Path(row.text("path")) for path, row in zip(paths, rows, strict=True)]
+    paths = [
+        path if path.exists() or not Path(row.text("path")).is_file() else Path(row.text("path"))
+        for path, row in zip(paths, rows, strict=True)
+    ]
     names, sightlines = _names(paths), {}
     for path, row in zip(paths, rows, strict=True):
         name = row.text("sightline") or names[paths[0] if together else path]
@@ -119,7 +152,10 @@ def _from_manifest(manifest: Path, source: Source, wanted: Sightline, table: Ato
         except InputError as error:
             fault = str(error) if str(error).startswith(row.where) else f"{row.where}: {error}"
             sightlines[name] = replace(known, sources=known.sources or (Source(path),), fault=fault)
-    return [replace(each, redshifts=each.redshifts or wanted.redshifts, ions=each.ions or wanted.ions) for each in sightlines.values()]
+    return [
+        replace(each, redshifts=each.redshifts or wanted.redshifts, ions=each.ions or wanted.ions)
+        for each in sightlines.values()
+    ]
 
 
 def _with_row(known: Sightline, row: Row, source: Source, wanted: Sightline, table: AtomicTable) -> Sightline:
@@ -139,7 +175,12 @@ def _with_row(known: Sightline, row: Row, source: Source, wanted: Sightline, tab
     z_qso = row.number("z_qso") or known.z_qso or wanted.z_qso
     if known.z_qso not in (None, z_qso, wanted.z_qso):
         raise InputError(f"z_qso differs from that in an earlier row of {known.name}; give one")
-    asked = request(table, row.number("z"), re.sub(r"[\s+]+(?=[A-Z][a-z]?[IV]+\b)(?![IV]+\b)", ",", row.text("ion").strip("-")) or wanted.ions, z_qso)
+    asked = request(
+        table,
+        row.number("z"),
+        re.sub(r"[\s+]+(?=[A-Z][a-z]?[IV]+\b)(?![IV]+\b)", ",", row.text("ion").strip("-")) or wanted.ions,
+        z_qso,
+    )
     sources = known.sources if any(other.path == own.path for other in known.sources) else (*known.sources, own)
     ions, redshifts = tuple(dict.fromkeys(known.ions + asked.ions)), known.redshifts + asked.redshifts
     return replace(known, sources=sources, ions=ions, redshifts=redshifts, z_qso=z_qso)
@@ -148,7 +189,11 @@ def _with_row(known: Sightline, row: Row, source: Source, wanted: Sightline, tab
 def input_files(sightlines: Sequence[Sightline]) -> list[Path]:
     """Every file that the result depends on."""
     paths = [source.path for sightline in sightlines for source in sightline.sources]
-    return paths + [partner for path in paths if re.search(r"(f|flux|flx)\.", path.name, re.IGNORECASE) and (partner := error_partner(path))]
+    return paths + [
+        partner
+        for path in paths
+        if re.search(r"(f|flux|flx)\.", path.name, re.IGNORECASE) and (partner := error_partner(path))
+    ]
 
 
 def into_pieces(sightlines: Sequence[Sightline]) -> list[list[Sightline]]:
@@ -156,11 +201,17 @@ def into_pieces(sightlines: Sequence[Sightline]) -> list[list[Sightline]]:
     pieces: list[list[Sightline]] = []
     room = 0
     for sightline in sightlines:
-        size, path = sum(source.path.stat().st_size for source in sightline.sources if source.path.is_file()), sightline.sources[0].path
+        size, path = (
+            sum(source.path.stat().st_size for source in sightline.sources if source.path.is_file()),
+            sightline.sources[0].path,
+        )
         if size > _MANY_TARGET_BYTES and is_fits(path) and len(sightline.sources) == 1:
             from hpcvp.spectra.formats.fits import count_targets
 
-            pieces += [[replace(sightline, targets=(row, row + _PIECE_TARGETS))] for row in range(0, count_targets(path), _PIECE_TARGETS)]
+            pieces += [
+                [replace(sightline, targets=(row, row + _PIECE_TARGETS))]
+                for row in range(0, count_targets(path), _PIECE_TARGETS)
+            ]
             room = 0
             continue
         if room <= 0:
@@ -186,7 +237,9 @@ def load(sightline: Sightline) -> Iterator[tuple[Sightline, list[Spectrum] | Inp
         target = f":{files[0].target}" if files[0].target else ""
         try:
             spectra: list[Spectrum] | InputError = [
-                _offset(interpret(raw, f"{source.path}{target}", source.resolution, source.wave_unit, source.air), source)
+                _offset(
+                    interpret(raw, f"{source.path}{target}", source.resolution, source.wave_unit, source.air), source
+                )
                 for raw, source in zip(files, sightline.sources, strict=True)
             ]
         except InputError as error:
@@ -196,6 +249,9 @@ def load(sightline: Sightline) -> Iterator[tuple[Sightline, list[Spectrum] | Inp
 
 def _offset(spectrum: Spectrum, source: Source) -> Spectrum:
     if source.velocity_offset:
-        wavelength, assumed = spectrum.wavelength * (1 + source.velocity_offset / C_KMS), f"{spectrum.assumed}; moved by {source.velocity_offset:+g} km/s"
+        wavelength, assumed = (
+            spectrum.wavelength * (1 + source.velocity_offset / C_KMS),
+            f"{spectrum.assumed}; moved by {source.velocity_offset:+g} km/s",
+        )
         spectrum = replace(spectrum, wavelength=wavelength, assumed=assumed, is_topocentric=False)
     return spectrum.without(source.masks)

@@ -38,8 +38,13 @@ def pair_with_truth(result: Catalogue, data: DoubletSet, most_models: int) -> Pa
         raise InputError(f"{result.path}: was not predicted from {data.path}; give the set that it came from")
     rows = result["components"][:]
     kept = is_measured(rows) & np.isfinite(values).all(axis=0)
-    models = {int(row): [(rows["ion"][row].decode(), values[0][row], values[2][row], values[1][row])] for row in np.flatnonzero(kept)[:most_models]}
-    return Pairing(Paired(rows[kept], {label: column[kept] for label, column in zip(LABELS, values, strict=True)}), models, [])
+    models = {
+        int(row): [(rows["ion"][row].decode(), values[0][row], values[2][row], values[1][row])]
+        for row in np.flatnonzero(kept)[:most_models]
+    }
+    return Pairing(
+        Paired(rows[kept], {label: column[kept] for label, column in zip(LABELS, values, strict=True)}), models, []
+    )
 
 
 def pair_with_clouds(result: Catalogue, clouds: Sequence[Cloud], most_models: int) -> Pairing:
@@ -52,22 +57,48 @@ def pair_with_clouds(result: Catalogue, clouds: Sequence[Cloud], most_models: in
     chosen, reference, models, totals = [], [], {}, []
     for own in np.split(rows, np.flatnonzero(np.diff(rows["system"])) + 1) if len(rows) else ():
         number = int(own["system"][0])
-        system, name = systems[number], systems["sightline"][number : number + 1].astype(bytes)[0].decode(errors="replace")
-        theirs = [(cloud.ion or system["ion"].decode(), C_KMS * np.log((1 + cloud.z) / (1 + system["z"])), cloud.b, cloud.logn) for cloud in by_sightline[name] + by_sightline[""]]
-        theirs = [cloud for cloud in theirs if abs(cloud[1] - own["v"]).min() < _SAME_ABSORBER_KMS and cloud[0].encode() in own["ion"]]
+        system, name = (
+            systems[number],
+            systems["sightline"][number : number + 1].astype(bytes)[0].decode(errors="replace"),
+        )
+        theirs = [
+            (
+                cloud.ion or system["ion"].decode(),
+                C_KMS * np.log((1 + cloud.z) / (1 + system["z"])),
+                cloud.b,
+                cloud.logn,
+            )
+            for cloud in by_sightline[name] + by_sightline[""]
+        ]
+        theirs = [
+            cloud
+            for cloud in theirs
+            if abs(cloud[1] - own["v"]).min() < _SAME_ABSORBER_KMS and cloud[0].encode() in own["ion"]
+        ]
         if theirs and len(models) < most_models:
             models[number] = theirs
         for ion in dict.fromkeys(cloud[0] for cloud in theirs):
-            ours, (v, b, logn) = own[own["ion"] == ion.encode()], np.array([cloud[1:] for cloud in theirs if cloud[0] == ion]).T
+            ours, (v, b, logn) = (
+                own[own["ion"] == ion.encode()],
+                np.array([cloud[1:] for cloud in theirs if cloud[0] == ion]).T,
+            )
             apart = abs(ours["v"][:, None] - v)
             for row, other in enumerate(apart.argmin(axis=1)):
                 if apart[:, other].argmin() == row and apart[row, other] < max(b[other], ours["b"][row], 3):
                     chosen.append(ours[row])
                     reference.append((v[other], logn[other], b[other]))
             sums = {"logn": np.log10(np.sum(10 ** ours["logn"])), "reference logn": np.log10(np.sum(10**logn))}
-            counts = {"clouds": len(ours), "reference clouds": len(v), "lower limit": bool((ours["flags"] & flags.LOWER_LIMIT).any())}
+            counts = {
+                "clouds": len(ours),
+                "reference clouds": len(v),
+                "lower limit": bool((ours["flags"] & flags.LOWER_LIMIT).any()),
+            }
             totals.append({"system": number, "z": f"{system['z']:.5f}", "ion": ion, **sums, **counts})
-    return Pairing(Paired(np.array(chosen, rows.dtype), dict(zip(LABELS, np.reshape(reference, (-1, 3)).T, strict=True))), models, totals)
+    return Pairing(
+        Paired(np.array(chosen, rows.dtype), dict(zip(LABELS, np.reshape(reference, (-1, 3)).T, strict=True))),
+        models,
+        totals,
+    )
 
 
 def match_survey(result: Catalogue, truths: Sequence[Truth]) -> tuple[dict[str, Any], list[Truth], np.ndarray]:
@@ -80,7 +111,11 @@ def match_survey(result: Catalogue, truths: Sequence[Truth]) -> tuple[dict[str, 
     found, is_real, pulls = np.zeros(len(truths), bool), np.zeros(len(systems), bool), []
     for index, truth in enumerate(truths):
         slack = _SAME_ABSORBER_KMS / C_KMS * (1 + truth.z_min)
-        own = [number for number in rows_of[truth.sightline, truth.ion] if truth.z_min - slack < systems["z"][number] < truth.z_max + slack]
+        own = [
+            number
+            for number in rows_of[truth.sightline, truth.ion]
+            if truth.z_min - slack < systems["z"][number] < truth.z_max + slack
+        ]
         found[index], is_real[own] = bool(own), True
         if len(own) == 1 and not systems["flags"][own[0]] & flags.LOWER_LIMIT:
             pulls.append((systems["logn_total"][own[0]] - truth.logn) / systems["logn_total_err"][own[0]])

@@ -48,7 +48,9 @@ def plot(
 
             def draw(number: int) -> vetting.Entry:
                 view, name = views[number], f"system-{number:06d}.png"
-                return vetting.Entry(number, view.system, name, draw_stack(output.result / name, _title(view.system), *_stack(view)))
+                return vetting.Entry(
+                    number, view.system, name, draw_stack(output.result / name, _title(view.system), *_stack(view))
+                )
 
             def collect(entry: vetting.Entry) -> None:
                 entries[entry.number] = entry
@@ -68,7 +70,9 @@ def plot(
 def _choose(result: Catalogue, limit: int | None, systems: Sequence[int] | None) -> list[int]:
     count = len(result["systems"])
     if any(not 0 <= number < count for number in systems or ()) or (limit is not None and limit < 1):
-        raise InputError(f"{result.path}: has systems 0 to {count - 1}; give --system among them, or a positive --limit")
+        raise InputError(
+            f"{result.path}: has systems 0 to {count - 1}; give --system among them, or a positive --limit"
+        )
     if systems:
         return list(dict.fromkeys(systems))
     limit = limit or (_LIMIT_FIT if result.is_from_fit else _LIMIT_PREDICT)
@@ -90,10 +94,15 @@ def _stack(view: View) -> tuple[list[Panel], tuple[float, float]]:
     """A panel for each line in each file, and the velocities to show."""
     is_loose = view.components["ion"] == UNKNOWN.encode()
     metals, loose = view.components[~is_loose], view.components[is_loose]
-    margin = max([70.0, *(3 * C_KMS / window.resolution.min() for window in view.windows if window.resolution.min() > 0)])
+    margin = max(
+        [70.0, *(3 * C_KMS / window.resolution.min() for window in view.windows if window.resolution.min() > 0)]
+    )
     if "confidence" not in (view.system.dtype.names or ()) and view.system["flags"] & (flags.POOR_FIT | flags.MULTIPLE):
         margin = float(np.ptp(view.windows[0].position)) / 2  # what the one cloud misses may be anywhere
-    low, high = (metals["v"] - 1.5 * metals["b"]).min(initial=0) - margin, (metals["v"] + 1.5 * metals["b"]).max(initial=0) + margin
+    low, high = (
+        (metals["v"] - 1.5 * metals["b"]).min(initial=0) - margin,
+        (metals["v"] + 1.5 * metals["b"]).max(initial=0) + margin,
+    )
     rest, panels, several = C_KMS * np.log1p(view.system["z"]), [], len({window.file for window in view.windows}) > 1
     for line in view.lines:
         own = metals[metals["ion"] == line.ion.encode()]
@@ -103,5 +112,7 @@ def _stack(view: View) -> tuple[list[Panel], tuple[float, float]]:
                 clouds = [window.through([line], [cloud]) for cloud in as_clouds(own)] if len(own) > 1 else []
                 ticks = list(log_velocity(loose["wavelength"]) - rest - line.position) if len(loose) else []
                 label = line.name + f" (file {window.file + 1})" * several
-                panels.append(Panel(label, velocity, window.flux, window.error, window.model, clouds, list(own["v"]), ticks))
+                panels.append(
+                    Panel(label, velocity, window.flux, window.error, window.model, clouds, list(own["v"]), ticks)
+                )
     return panels, (low, high)

@@ -55,7 +55,12 @@ def predict(
     except InputError as error:
         raise InputError(f"{doublets}: {error}") from None
     measure = _Measurer(data, doublet, network, method)
-    options = {"method": method, "model": network.digest, "doublets": data.path.resolve(), "atomic": atomic and Path(atomic).resolve()}
+    options = {
+        "method": method,
+        "model": network.digest,
+        "doublets": data.path.resolve(),
+        "atomic": atomic and Path(atomic).resolve(),
+    }
     stamp = team.on_root(lambda: make_stamp(catalogue.KIND, network.recipe.as_dict(), options, data.files + extra))
     with Output(team, Path(out), stamp, folder=False, overwrite=overwrite, inputs=data.files) as output:
         if not output.finished:
@@ -82,9 +87,13 @@ class _Measurer:
         )
 
     def piece(self, rows: tuple[int, int]) -> Tables:
-        blocks = self._data.blocks(*rows, _BLOCK_PIXELS // len(self._data.velocity))
-        estimate, scores = (np.concatenate(parts) for parts in zip(*map(self._block, blocks), strict=True))
-        return self._tables(*self._data.columns(("id", "z"), *rows), estimate, scores)
+        ids, z = self._data.columns(("id", "z"), *rows)
+        tables, done = {name: np.empty(len(ids), dtype) for name, dtype in predict_tables(ids.dtype).items()}, 0
+        for block in self._data.blocks(*rows, _BLOCK_PIXELS // len(self._data.velocity)):
+            part, done = slice(done, done + len(block.flux)), done + len(block.flux)
+            self._fill(tables["systems"][part], tables["components"][part], ids[part], z[part], *self._block(block))
+        tables["components"]["system"] = np.arange(len(ids))
+        return tables
 
     def _block(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         proposal = self._network(self._data.velocity, rows.flux, rows.error)[:, [0, 2, 1]]
@@ -103,13 +112,11 @@ class _Measurer:
             scores["flags"][~known & (scores["dof"] > 0)] |= flags.OUTSIDE_MODEL
         return estimate, scores
 
-    def _tables(self, ids: np.ndarray, z: np.ndarray, estimate: np.ndarray, scores: np.ndarray) -> Tables:
-        tables = {name: np.zeros(len(ids), dtype) for name, dtype in predict_tables(self._data.id_type).items()}
-        systems, components = tables["systems"], tables["components"]
+    def _fill(self, systems: np.ndarray, components: np.ndarray, ids: np.ndarray, z: np.ndarray, estimate: np.ndarray, scores: np.ndarray) -> None:
         for row, label in enumerate(ESTIMATED):
             for column, suffix in enumerate(("", "_err", "_lo", "_hi")):
                 components[label + suffix] = estimate[:, row, column]
-        components["system"], components["z"] = np.arange(len(ids)), shifted_redshift(z, components["v"])
+        components["component"], components["z"] = 0, shifted_redshift(z, components["v"])
         components["ion"], components["flags"] = self._ion.encode(), scores["flags"]
         for name in scores.dtype.names or ():
             systems[name] = scores[name]
@@ -117,4 +124,3 @@ class _Measurer:
         systems["id"], systems["sightline"], systems["ion"], systems["z"] = ids, ids, self._ion.encode(), z
         systems["n_components"], systems["logn_total_err"] = measured, components["logn_err"]
         systems["logn_total"] = np.where(measured, components["logn"], np.nan)
-        return tables

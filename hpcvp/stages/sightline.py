@@ -24,10 +24,14 @@ class Prepared:
 
     def __init__(self, sightline: Sightline, spectra: Sequence[Spectrum], table: AtomicTable) -> None:
         self.sightline, self.table, self.notes = sightline, table, list[str]()
-        self.z_qso = next((z for z in (sightline.z_qso, *(spectrum.z_qso for spectrum in spectra)) if z is not None), None)
+        self.z_qso = next(
+            (z for z in (sightline.z_qso, *(spectrum.z_qso for spectrum in spectra)) if z is not None), None
+        )
         joint = [number for number, spectrum in enumerate(spectra) if not spectrum.is_topocentric] or [0]
         for number in sorted(set(range(len(spectra))) - set(joint)):
-            self.notes.append(f"{spectra[number].name}: left out, being topocentric with no correction; give its velocity_offset in a manifest")
+            self.notes.append(
+                f"{spectra[number].name}: left out, being topocentric with no correction; give its velocity_offset in a manifest"
+            )
         self.has_left_out = len(joint) < len(spectra)
         self.files = {number: Features(normalise(spectra[number])) for number in joint}
         self.offsets, self.whole, self._aligned = dict.fromkeys(joint, 0.0), self.files[joint[0]], {joint[0]}
@@ -63,18 +67,29 @@ class Prepared:
                 absorbers.append(absorber)
         if len(uncovered) == len(self.sightline.redshifts):
             low, high = np.exp(self.whole.position[self.whole.covered][[0, -1]] / C_KMS)
-            raise InputError(f"{self.sightline.source}: covers {low:.0f} to {high:.0f} Å, with {uncovered[0]}; check --z, --ion and --wave-unit")
+            raise InputError(
+                f"{self.sightline.source}: covers {low:.0f} to {high:.0f} Å, with {uncovered[0]}; check --z, --ion and --wave-unit"
+            )
         self.notes += uncovered
         return sorted(absorbers, key=lambda absorber: absorber.centre), {}
 
-    def observe(self, absorber: Absorber, ions: Sequence[str], *, needs_q: bool) -> tuple[list[Observation], dict[int, float], bool]:
+    def observe(
+        self, absorber: Absorber, ions: Sequence[str], *, needs_q: bool
+    ) -> tuple[list[Observation], dict[int, float], bool]:
         """The absorber's pixels from every sound file, the offset given to each file, and whether any was left out.
 
         The first file that shows the lead ion sets the velocity scale.
         """
-        lines = {number: cutout.covered_lines(features, absorber, ions, self.table, self.z_qso) for number, features in self.files.items()}
-        lines = {number: [line for line in found if not (needs_q and np.isnan(line.q))] for number, found in lines.items()}
-        order = sorted((number for number in lines if lines[number]), key=lambda number: lines[number][0].ion != absorber.ion)
+        lines = {
+            number: cutout.covered_lines(features, absorber, ions, self.table, self.z_qso)
+            for number, features in self.files.items()
+        }
+        lines = {
+            number: [line for line in found if not (needs_q and np.isnan(line.q))] for number, found in lines.items()
+        }
+        order = sorted(
+            (number for number in lines if lines[number]), key=lambda number: lines[number][0].ion != absorber.ion
+        )
         observations: list[Observation] = []
         offsets, left_out, templates = dict(self.offsets), self.has_left_out, []
         for number in order if order and lines[order[0]][0].ion == absorber.ion else ():
@@ -82,12 +97,16 @@ class Prepared:
             if templates and not {number, order[0]} <= self._aligned:
                 offset = align.absorber_offset(templates, features, place, *cutout.extent(absorber))
                 if np.isnan(offset):
-                    self.notes.append(f"{features.spectrum.name}: left out, as no one shift aligns it with the others; check its wavelengths")
+                    self.notes.append(
+                        f"{features.spectrum.name}: left out, as no one shift aligns it with the others; check its wavelengths"
+                    )
                     left_out = True
                     continue
                 features, offsets[number] = self._moved(features, offset), offsets[number] + offset
             templates.append((features, place))
-            observations += cutout.cut_out(features, absorber, lines[number], ions, self.table, number, cutout.margin_kms(self.whole))
+            observations += cutout.cut_out(
+                features, absorber, lines[number], ions, self.table, number, cutout.margin_kms(self.whole)
+            )
         return observations, offsets, left_out
 
 

@@ -55,12 +55,16 @@ def train(
     return output.path
 
 
-def fit_network(data: DoubletSet, recipe: Recipe, team: Team, checkpoint: Path, *, verbose: bool = True) -> tuple[Any, History]:
+def fit_network(
+    data: DoubletSet, recipe: Recipe, team: Team, checkpoint: Path, *, verbose: bool = True
+) -> tuple[Any, History]:
     """Run the epochs that ``checkpoint`` does not hold yet. Returns the trainer, and a record of each epoch."""
     from hpcvp.network.trainer import Trainer
 
     stream, training = BatchStream(data, recipe, team), recipe.training
-    trainer = Trainer(recipe, stream.encode.shapes, stream.sample_labels(), stream.steps * training.epochs, Averager(team))
+    trainer = Trainer(
+        recipe, stream.encode.shapes, stream.sample_labels(), stream.steps * training.epochs, Averager(team)
+    )
     history, state = team.on_root(lambda: _load(checkpoint))
     say = log.info if verbose and team.is_root else log.debug
     if history:

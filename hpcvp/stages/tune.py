@@ -29,7 +29,14 @@ log = logging.getLogger(__name__)
 _COLUMNS = ("score", "r2_v", "r2_logn", "r2_b", "parameters", "epochs")
 
 
-def tune(doublets: str | Path, out: str | Path, *, recipe: str | Path | Recipe | None = None, overwrite: bool = False, comm: Any = None) -> Path:
+def tune(
+    doublets: str | Path,
+    out: str | Path,
+    *,
+    recipe: str | Path | Recipe | None = None,
+    overwrite: bool = False,
+    comm: Any = None,
+) -> Path:
     """Search the recipe's grid, and write trials.csv and best.toml into the folder ``out``, which is returned.
 
     Each rank of ``comm`` trains one trial at a time, and a rerun skips the finished ones. Collective.
@@ -67,14 +74,24 @@ def tune(doublets: str | Path, out: str | Path, *, recipe: str | Path | Recipe |
             grid = list(_grid(best, plan, layer))
             todo = (network for network in grid if not record(network).exists())
             share_out(team, todo, run, lambda network: log.info("%s: %.4f", _name(network), values(network)[0]))
-            best, tried = team.on_root(functools.partial(max, grid, key=lambda network: values(network)[0])), tried | dict.fromkeys(grid)
+            best, tried = (
+                team.on_root(functools.partial(max, grid, key=lambda network: values(network)[0])),
+                tried | dict.fromkeys(grid),
+            )
 
         def write() -> list[str]:
             ranked = sorted(tried, key=lambda network: -values(network)[0])
-            rows = [[*(" ".join(map(str, sizes)) for sizes in (each.kernels, each.filters, each.dense)), *values(each)] for each in ranked]
+            rows = [
+                [*(" ".join(map(str, sizes)) for sizes in (each.kernels, each.filters, each.dense)), *values(each)]
+                for each in ranked
+            ]
             write_csv(output.result / "trials.csv", ("kernels", "filters", "dense", *_COLUMNS), rows)
-            (output.result / "best.toml").write_text(recipe_as_toml(asdict(replace(plan, network=ranked[0]))), encoding="utf-8")
-            return [f"  {len(ranked)} trials; the best, in best.toml, is {_name(ranked[0])}, with R²(log N)·R²(b) = {values(ranked[0])[0]:.4f}"]
+            (output.result / "best.toml").write_text(
+                recipe_as_toml(asdict(replace(plan, network=ranked[0]))), encoding="utf-8"
+            )
+            return [
+                f"  {len(ranked)} trials; the best, in best.toml, is {_name(ranked[0])}, with R²(log N)·R²(b) = {values(ranked[0])[0]:.4f}"
+            ]
 
         output.publish({"summary": team.on_root(write)})
     return output.path
@@ -91,8 +108,14 @@ def _grid(network: Network, recipe: Recipe, layer: int) -> Iterator[Network]:
         return (*sizes[:place], size, *sizes[place + 1 :])
 
     if layer < len(network.kernels):
-        for kernel, filters in itertools.product(dict.fromkeys(recipe.tune.kernels), dict.fromkeys(recipe.tune.filters)):
-            yield replace(network, kernels=swapped(network.kernels, layer, kernel), filters=swapped(network.filters, layer, filters))
+        for kernel, filters in itertools.product(
+            dict.fromkeys(recipe.tune.kernels), dict.fromkeys(recipe.tune.filters)
+        ):
+            yield replace(
+                network,
+                kernels=swapped(network.kernels, layer, kernel),
+                filters=swapped(network.filters, layer, filters),
+            )
     else:
         for width in dict.fromkeys(recipe.tune.dense):
             yield replace(network, dense=swapped(network.dense, layer - len(network.kernels), width))

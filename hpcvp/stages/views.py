@@ -33,7 +33,9 @@ class Window(NamedTuple):
         flux = np.ones(len(self.position))
         for ion in {cloud[0] for cloud in clouds} & {line.ion for line in lines}:
             rows = np.array([(v, max(b, MIN_B), 0, logn) for name, v, b, logn in clouds if name == ion])
-            flux *= absorb(self.position, self.width, self.resolution, [line for line in lines if line.ion == ion], [ion], rows)
+            flux *= absorb(
+                self.position, self.width, self.resolution, [line for line in lines if line.ion == ion], [ion], rows
+            )
         return flux
 
 
@@ -62,28 +64,49 @@ class Views:
         if not result.is_from_fit:
             source, atomic = doublets or Path(result.options["doublets"]), result.options.get("atomic")
             if not source.exists() or len(data := open_doublets(source)) != len(result["systems"]):
-                raise InputError(f"{result.path}: its doublet set, {source}, has moved or changed; put it back, or predict again")
+                raise InputError(
+                    f"{result.path}: its doublet set, {source}, has moved or changed; put it back, or predict again"
+                )
             self._data, self._doublet = data, list(atomic_table(atomic).doublet(data.ion))
 
     def __getitem__(self, number: int) -> View:
         result, system = self._result, self._result["systems"][number]
-        components = result["components"][result.span("components", number) if result.is_from_fit else slice(number, number + 1)]
+        components = result["components"][
+            result.span("components", number) if result.is_from_fit else slice(number, number + 1)
+        ]
         components = components[is_measured(components)]
         if not result.is_from_fit:
             return View(system, components, self._doublet, self._doublet_windows(number, components))
         rows, windows = result["lines"][result.span("lines", number)], []
-        lines = [Transition(row["ion"].decode(), *(row[name] for name in ("wavelength", "f", "gamma", "mass"))) for row in rows]
+        lines = [
+            Transition(row["ion"].decode(), *(row[name] for name in ("wavelength", "f", "gamma", "mass")))
+            for row in rows
+        ]
         ions = [system["ion"].decode(), *(ion.decode() for ion in components["ion"]), *(line.ion for line in lines)]
         for segment in result["segments"][result.span("segments", number)]:
             pixels = result["pixels"][segment["first_pixel"] : segment["first_pixel"] + segment["pixels"]]
             position = log_velocity(pixels["wavelength"]) - C_KMS * np.log1p(system["z"]) - segment["shift"]
-            windows.append(Window(position, *(pixels[name].astype(float) for name in ("width", "resolution", "flux", "error", "model")), segment["file"]))  # type: ignore[call-arg]
+            windows.append(
+                Window(
+                    position,
+                    *(pixels[name].astype(float) for name in ("width", "resolution", "flux", "error", "model")),
+                    segment["file"],
+                )
+            )  # type: ignore[call-arg]
         return View(system, components, sorted(lines, key=lambda line: (ions.index(line.ion), -line.strength)), windows)
 
     def _doublet_windows(self, number: int, components: np.ndarray) -> list[Window]:
         rows, velocity, windows = next(self._data.blocks(number, number + 1, 1)), self._data.velocity, []
         for line, flux, error in zip(self._doublet, rows.flux[0], rows.error[0], strict=True):
             resolution = np.full(len(velocity), rows.resolution[0])
-            window = Window(line.position + velocity, pixel_widths(velocity), resolution, flux, np.where(valid_pixels(flux, error), error, 0), flux, 0)
+            window = Window(
+                line.position + velocity,
+                pixel_widths(velocity),
+                resolution,
+                flux,
+                np.where(valid_pixels(flux, error), error, 0),
+                flux,
+                0,
+            )
             windows.append(window._replace(model=window.through(self._doublet, as_clouds(components))))
         return windows

@@ -25,7 +25,9 @@ _BUFFER_BYTES = 1 << 20
 
 
 @contextlib.contextmanager
-def write_catalogue(path: Path, stamp: Mapping[str, Any], types: Mapping[str, np.dtype]) -> Iterator[Callable[[Tables], None]]:
+def write_catalogue(
+    path: Path, stamp: Mapping[str, Any], types: Mapping[str, np.dtype]
+) -> Iterator[Callable[[Tables], None]]:
     """Yields a function that appends a piece. A piece's references to rows count from its own first row."""
     with write_hdf5(path, stamp) as file:
         datasets = {name: _create_table(file, name, dtype) for name, dtype in types.items()}
@@ -82,7 +84,10 @@ def stacked(parts: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
 
 def from_columns(dtype: np.dtype, parts: list[dict[str, Any]]) -> np.ndarray:
     """A table from parts that each give every column, as an array or as one value."""
-    tables = [np.empty(max(np.size(part[name]) for name in dtype.names or () if not isinstance(part[name], bytes)), dtype) for part in parts]
+    tables = [
+        np.empty(max(np.size(part[name]) for name in dtype.names or () if not isinstance(part[name], bytes)), dtype)
+        for part in parts
+    ]
     for table, part in zip(tables, parts, strict=True):
         for name in dtype.names or ():
             table[name] = part[name]
@@ -94,7 +99,9 @@ def _create_table(file: h5py.File, name: str, dtype: np.dtype) -> h5py.Dataset:
     lines = ["datatype:"]
     for column in dtype.names or ():
         unit = f", unit: {unit}" if (unit := unit_of(column)) else ""
-        lines.append(f"- {{name: {column}{unit}, datatype: {'string' if dtype[column].kind == 'S' else dtype[column].name}}}")
+        lines.append(
+            f"- {{name: {column}{unit}, datatype: {'string' if dtype[column].kind == 'S' else dtype[column].name}}}"
+        )
     file[f"{name}.__table_column_meta__"] = np.array(lines, "S")
     return file.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(max(1, _CHUNK_BYTES // dtype.itemsize),))
 
@@ -135,5 +142,7 @@ def as_astropy(rows: np.ndarray) -> Any:
     from astropy.table import Table
 
     names = rows.dtype.names or ()
-    columns = [np.char.decode(rows[name], "utf-8", "replace") if rows.dtype[name].kind == "S" else rows[name] for name in names]
+    columns = [
+        np.char.decode(rows[name], "utf-8", "replace") if rows.dtype[name].kind == "S" else rows[name] for name in names
+    ]
     return Table(columns, names=names, units={name: unit for name in names if (unit := unit_of(name))})

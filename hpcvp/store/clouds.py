@@ -47,12 +47,16 @@ def read_clouds(path: Path) -> list[Cloud]:
         clouds = _read_vpfit(path, is_output=found[1] == "26")
     else:
         rows = read_rows(path, _COLUMNS, PARAMETERS)
-        clouds = [_from_row(row) for row in rows if not int(row.number("flags") or 0) & (flags.UPPER_LIMIT | flags.NO_DATA)]
+        clouds = [
+            _from_row(row) for row in rows if not int(row.number("flags") or 0) & (flags.UPPER_LIMIT | flags.NO_DATA)
+        ]
     if not clouds:
         raise InputError(f"{path}: lists no clouds; add rows with ion, z, logn and b")
     for cloud in clouds:
         if not (-0.1 < cloud.z < 30 and 0 < cloud.b < 1000 and 0 < cloud.logn < 25):
-            raise InputError(f"{path}: z = {cloud.z}, logn = {cloud.logn}, b = {cloud.b} is no cloud; give log10 N, and b in km/s")
+            raise InputError(
+                f"{path}: z = {cloud.z}, logn = {cloud.logn}, b = {cloud.b} is no cloud; give log10 N, and b in km/s"
+            )
     return clouds
 
 
@@ -63,9 +67,21 @@ def _from_row(row: Row) -> Cloud:
     fixed |= {"z"} if "v" in fixed else set()
     # The ions of one component share z and b unless the table ties them otherwise.
     shared = f"component {row.text('component')}" if row.text("component") else f"z {row.text('z')}"
-    z, b, logn = (FIXED if name in fixed else row.text(f"tie_{name}").strip("-") or shared * (name != "logn") for name in PARAMETERS)
+    z, b, logn = (
+        FIXED if name in fixed else row.text(f"tie_{name}").strip("-") or shared * (name != "logn")
+        for name in PARAMETERS
+    )
     errors = (math.nan if (value := row.number(name)) is None else value for name in ("b_err", "logn_err"))
-    return Cloud(row.text("ion"), row.required("z"), row.required("b"), row.required("logn"), (z, b, logn), row.text("system"), row.text("sightline"), *errors)
+    return Cloud(
+        row.text("ion"),
+        row.required("z"),
+        row.required("b"),
+        row.required("logn"),
+        (z, b, logn),
+        row.text("system"),
+        row.text("sightline"),
+        *errors,
+    )
 
 
 def _read_vpfit(path: Path, *, is_output: bool) -> list[Cloud]:
@@ -84,6 +100,9 @@ def _read_vpfit(path: Path, *, is_output: bool) -> list[Cloud]:
     defined = {(place, label) for _, values, _ in entries for place, (_, label) in enumerate(values) if label.islower()}
     clouds = []
     for ion, values, errors in entries:
-        z, b, logn = ("" if not label else label.lower() if (place, label.lower()) in defined else FIXED for place, (_, label) in enumerate(values))
+        z, b, logn = (
+            "" if not label else label.lower() if (place, label.lower()) in defined else FIXED
+            for place, (_, label) in enumerate(values)
+        )
         clouds.append(Cloud(ion, values[0][0], values[1][0], values[2][0], (z, b, logn), "", "", *errors))
     return clouds

@@ -117,16 +117,22 @@ def open_doublets(path: Path) -> DoubletSet:
         if not shards:
             first, grid = stamp, velocity
         elif stamp["ion"] != first["ion"] or velocity.shape != grid.shape or not np.allclose(velocity, grid, atol=1e-4):
-            raise InputError(f"{name}: its ion or velocity grid differs from {files[0].name}'s; keep them in two folders")
+            raise InputError(
+                f"{name}: its ion or velocity grid differs from {files[0].name}'s; keep them in two folders"
+            )
         shards.append(shard)
         made[stamp.get("fingerprint", ""), stamp.get("shards", 0)] += 1
     for (_, expected), found in made.items():
         if path.is_dir() and found < expected:
-            raise InputError(f"{path}: holds {found} of its {expected} shards; copy or generate it again, or name one shard")
+            raise InputError(
+                f"{path}: holds {found} of its {expected} shards; copy or generate it again, or name one shard"
+            )
     if len(made) > 1:
         first = {"ion": first["ion"]}  # no one recipe describes a mixture
     descending = bool(grid[0] > grid[-1])
-    return DoubletSet(path, tuple(shards), str(first["ion"]), np.sort(grid), descending, np.result_type(*id_types), first)
+    return DoubletSet(
+        path, tuple(shards), str(first["ion"]), np.sort(grid), descending, np.result_type(*id_types), first
+    )
 
 
 def _inspect(file: h5py.File, stamp: dict[str, Any], path: Path, start: int) -> tuple[Shard, np.ndarray]:
@@ -142,7 +148,9 @@ def _inspect(file: h5py.File, stamp: dict[str, Any], path: Path, start: int) -> 
             raise refuse(f"has no dataset '{name}'")
     shape = found["flux"].shape
     if len(shape) != 3 or shape[1] != 2 or not PIXEL_RANGE[0] <= shape[2] <= PIXEL_RANGE[1]:
-        raise refuse(f"flux has shape {shape}", f"store it as (n, 2, pixels), with {PIXEL_RANGE[0]} to {PIXEL_RANGE[1]} pixels")
+        raise refuse(
+            f"flux has shape {shape}", f"store it as (n, 2, pixels), with {PIXEL_RANGE[0]} to {PIXEL_RANGE[1]} pixels"
+        )
     for name, item in found.items():
         wanted = {"flux": shape, "error": shape, "velocity": shape[2:]}.get(name, shape[:1])
         if item.shape != wanted and not (name.startswith("truth") and item.shape[:1] == wanted):
@@ -169,7 +177,9 @@ def _id_type(file: h5py.File) -> np.dtype:
     ids, step = file["id"], 1 << 16
     if ids.dtype.kind != "O":
         return ids.dtype
-    return np.dtype(f"S{max((len(name) for at in range(0, len(ids), step) for name in ids[at : at + step]), default=0) or 1}")
+    return np.dtype(
+        f"S{max((len(name) for at in range(0, len(ids), step) for name in ids[at : at + step]), default=0) or 1}"
+    )
 
 
 def shard_name(number: int) -> str:

@@ -44,7 +44,9 @@ def to_ecsv(result: Catalogue, path: Path, table: str) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         as_astropy(next(_blocks(result, table))[:0]).write(file, format="ascii.ecsv", delimiter=",")
         writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerows([inert(cell) if isinstance(cell, bytes) else cell for cell in row] for row in _csv_rows(result, table))
+        writer.writerows(
+            [inert(cell) if isinstance(cell, bytes) else cell for cell in row] for row in _csv_rows(result, table)
+        )
 
 
 def to_fits(result: Catalogue, path: Path, _: str) -> None:
@@ -72,18 +74,27 @@ def to_fort13(result: Catalogue, path: Path, _: str) -> None:
     """VPFIT's input: the fitted regions, then the clouds, with each cloud's ions tied in z and b."""
     rows = result["components"][:]
     rows = rows[np.isfinite(rows["v"]) & (rows["flags"] & (flags.UPPER_LIMIT | flags.NO_DATA) == 0)]
-    clouds = np.split(rows, np.flatnonzero(np.diff(rows["system"]) | np.diff(rows["component"])) + 1) if len(rows) else []
+    clouds = (
+        np.split(rows, np.flatnonzero(np.diff(rows["system"]) | np.diff(rows["component"])) + 1) if len(rows) else []
+    )
     if not np.isfinite(rows["z"]).all() or sum(len(cloud) > 1 for cloud in clouds) > len(_LABELS):
-        raise InputError(f"{result.path}: has clouds without redshifts, or more than VPFIT can label; export it as .csv")
+        raise InputError(
+            f"{result.path}: has clouds without redshifts, or more than VPFIT can label; export it as .csv"
+        )
     lines, labels = ["   *", *(_regions(result) if result.is_from_fit else ()), "  *"], iter(_LABELS)
     for cloud in clouds:
         label = next(labels) if len(cloud) > 1 else "  "
         for number, row in enumerate(cloud):
-            ion, tie = "??" if row["ion"] == UNKNOWN.encode() else row["ion"].decode(), label.upper() if number else label
+            ion, tie = (
+                "??" if row["ion"] == UNKNOWN.encode() else row["ion"].decode(),
+                label.upper() if number else label,
+            )
             # A temperature on the first ion of a tie fixes it; 1 K makes the widths turbulent.
             kelvin = row["temperature"] if result.is_from_fit else math.nan
             heat = 0.0 if number or len(cloud) == 1 else kelvin if kelvin > 1 else 1.0
-            lines.append(f"   {ion:<6} {row['logn']:10.5f} {row['z']:14.8f}{tie} {row['b']:9.4f}{tie}     0.00   {heat:.2E}  0")
+            lines.append(
+                f"   {ion:<6} {row['logn']:10.5f} {row['z']:14.8f}{tie} {row['b']:9.4f}{tie}     0.00   {heat:.2E}  0"
+            )
     path.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 

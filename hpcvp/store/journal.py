@@ -4,10 +4,9 @@ Each process appends to a file of its own, so there is one writer a file and one
 the survey. A record that a kill cut short has no closing mark, and is ignored.
 """
 
-import io
 import struct
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,18 +28,17 @@ class Entry(NamedTuple):
 class Journal:
     """The pieces in one folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._own = folder, f"{uuid.uuid4().hex[:12]}.pieces"
+    def __init__(self, folder: Path, types: Mapping[str, np.dtype]) -> None:
+        self._folder, self._types, self._own = folder, types, f"{uuid.uuid4().hex[:12]}.pieces"
 
     def append(self, piece: int, tables: Tables) -> Entry:
-        body = io.BytesIO()
-        for array in (np.array(list(tables)), *tables.values()):
-            np.save(body, array, allow_pickle=False)
-        path = self._folder / self._own
+        """Keep a piece's tables, as bytes: their types are the catalogue's."""
+        sizes, path = np.array([len(tables[name]) for name in self._types], "<i8"), self._folder / self._own
+        body = [sizes.data, *(tables[name].view(np.uint8).data for name in self._types)]
         try:
             with path.open("ab") as file:
                 offset = file.tell() + _HEADER.size
-                file.writelines([_HEADER.pack(piece, body.tell()), body.getbuffer(), _CLOSING])
+                file.writelines([_HEADER.pack(piece, sum(part.nbytes for part in body)), *body, _CLOSING])
         except OSError as error:
             error.filename = str(path)
             raise
@@ -49,7 +47,8 @@ class Journal:
     def read(self, entry: Entry) -> Tables:
         with (self._folder / entry.file).open("rb") as file:
             file.seek(entry.offset)
-            return {str(name): np.load(file, allow_pickle=False) for name in np.load(file, allow_pickle=False)}
+            sizes = np.fromfile(file, "<i8", len(self._types))
+            return {name: np.fromfile(file, dtype, size) for (name, dtype), size in zip(self._types.items(), sizes, strict=True)}
 
     def entries(self) -> Iterator[Entry]:
         """Every whole record of every process, past or present."""

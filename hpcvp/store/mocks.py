@@ -30,7 +30,10 @@ def write_sightline(path: Path, columns: dict[str, np.ndarray], resolution: floa
     from astropy.io import fits
 
     table = fits.BinTableHDU.from_columns(
-        [fits.Column(name, "E" if number else "D", None if number else "Angstrom", array=values) for number, (name, values) in enumerate(columns.items())],
+        [
+            fits.Column(name, "E" if number else "D", None if number else "Angstrom", array=values)
+            for number, (name, values) in enumerate(columns.items())
+        ],
         name="SPECTRUM",
     )
     table.header.update(SPEC_RES=resolution, Z_QSO=z_qso, SPECSYS="BARYCENT", VACUUM=True)
@@ -46,5 +49,15 @@ def read_truth(folder: Path) -> list[Truth]:
     truths = []
     for (sightline, _), rows in groups.items():
         z, column = [row.required("z") for row in rows], sum(10 ** row.required("logn") for row in rows)
-        truths.append(Truth(sightline, rows[0].text("ion"), min(z), max(z), np.log10(column), rows[0].required("ew_rest"), rows[0].required("significance")))
+        truths.append(
+            Truth(
+                sightline,
+                rows[0].text("ion"),
+                min(z),
+                max(z),
+                np.log10(column),
+                rows[0].required("ew_rest"),
+                rows[0].required("significance"),
+            )
+        )
     return truths

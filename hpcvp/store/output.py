@@ -50,7 +50,14 @@ class Output:
     """
 
     def __init__(
-        self, team: Team, path: Path, stamp: Mapping[str, Any], *, folder: bool, overwrite: bool, inputs: Iterable[Path] = ()
+        self,
+        team: Team,
+        path: Path,
+        stamp: Mapping[str, Any],
+        *,
+        folder: bool,
+        overwrite: bool,
+        inputs: Iterable[Path] = (),
     ) -> None:
         self._inputs = inputs
         self.path, self.stamp = path, dict(stamp)

@@ -104,4 +104,7 @@ def as_rows(dtype: np.dtype, rows: list[dict]) -> np.ndarray:
             return value
         return value.encode(errors="replace")[: dtype[name].itemsize].decode(errors="ignore").encode()
 
-    return np.array([tuple(cell(row.get(name, blank), name) for name, blank in zip(names, blanks, strict=True)) for row in rows], dtype)
+    return np.array(
+        [tuple(cell(row.get(name, blank), name) for name, blank in zip(names, blanks, strict=True)) for row in rows],
+        dtype,
+    )

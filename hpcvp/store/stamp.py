@@ -23,14 +23,18 @@ STAMP_FILE = "hpcvp.json"
 _LONGEST_COMMAND = 10_000
 
 
-def make_stamp(kind: str, recipe: Mapping[str, Any] | None, options: Mapping[str, Any], inputs: Iterable[Path] = ()) -> dict[str, Any]:
+def make_stamp(
+    kind: str, recipe: Mapping[str, Any] | None, options: Mapping[str, Any], inputs: Iterable[Path] = ()
+) -> dict[str, Any]:
     """The attributes of a new result. Its ``fingerprint`` changes with anything that could change its values."""
     stamp = {
         "kind": kind,
         "format_version": FORMAT_VERSION,
         "hpcvp_version": VERSION,
         "recipe": json.dumps(recipe),
-        "options": json.dumps(options, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)),
+        "options": json.dumps(
+            options, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)
+        ),
     }
     digest = hashlib.sha256(json.dumps(stamp).encode())
     for path in inputs:
@@ -44,8 +48,13 @@ def make_stamp(kind: str, recipe: Mapping[str, Any] | None, options: Mapping[str
 
 def attributes(file: h5py.File) -> dict[str, Any]:
     """A file's attributes as plain Python values."""
-    values = {name: value.item() if np.size(value) == 1 and hasattr(value, "item") else value for name, value in file.attrs.items()}
-    return {name: value.decode(errors="replace") if isinstance(value, bytes) else value for name, value in values.items()}
+    values = {
+        name: value.item() if np.size(value) == 1 and hasattr(value, "item") else value
+        for name, value in file.attrs.items()
+    }
+    return {
+        name: value.decode(errors="replace") if isinstance(value, bytes) else value for name, value in values.items()
+    }
 
 
 def check_version(stamp: Mapping[str, Any], path: Path) -> None:

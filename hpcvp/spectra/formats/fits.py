@@ -13,6 +13,7 @@ from hpcvp.errors import InputError, one_line
 from hpcvp.spectra.formats import image, surveys
 from hpcvp.spectra.formats.pairs import flux_partner
 from hpcvp.spectra.formats.raw import Raw, role_of
+from hpcvp.spectra.formats.rows import table_rows
 from hpcvp.spectra.formats.table import read_table
 
 
@@ -26,27 +27,25 @@ def _opened(path: Path) -> Iterator[Any]:
         raise InputError(f"{path}: cannot be read as FITS ({cause}); check the path, or copy the file again") from None
 
 
-def _has_extension(hdus: Any) -> bool:
-    try:
-        return hdus[1] is not None
-    except IndexError:
-        return False
-
-
 def read_fits(path: Path, columns: str | None, targets: slice) -> list[Raw]:
     with _opened(path) as hdus:
-        if not hdus[0].size and _has_extension(hdus):
-            if surveys.is_desi(hdus):
-                return list(surveys.read_desi(hdus, targets))
-            if columns is None and surveys.is_sdss(hdus[1]):
-                return [surveys.read_sdss(hdus)]
         if image.is_popler(hdus[0]):
             return [image.read_popler(hdus[0], path)]
-        tables = [hdu for hdu in hdus if not hdu.is_image and hdu.size]
-        spectral = [hdu for hdu in tables if any(role_of(name) for name in hdu.columns.names)]
-        images = [hdu for hdu in hdus if hdu.is_image and hdu.size]
-        if spectral or (tables and not images):
-            return [read_table(hdus, (spectral or tables)[0], path, columns)]
+        images, unknown = [], None
+        for hdu in hdus:  # which reads each header only when it comes to it
+            if surveys.is_desi(hdu):
+                return surveys.read_desi(hdus, targets)
+            if hdu.size and hdu.is_image:
+                images.append(hdu)
+            elif hdu.size and "FIBERMAP" not in hdu.name:
+                rows = table_rows(hdu)
+                if columns is None and surveys.is_sdss(rows):
+                    return [surveys.read_sdss(rows, hdus)]
+                if any(role_of(name) for name in rows.dtype.names or ()):
+                    return [read_table(rows, hdu.header, hdus[0].header, path, columns)]
+                unknown = unknown or (rows, hdu.header)
+        if not images and unknown:
+            return [read_table(*unknown, hdus[0].header, path, columns)]
         if not images:
             raise InputError(f"{path}: holds no data, or is truncated; copy the file again")
         if len(images) > 1 or not (partner := flux_partner(path)):
@@ -57,6 +56,6 @@ def read_fits(path: Path, columns: str | None, targets: slice) -> list[Raw]:
 def count_targets(path: Path) -> int:
     """How many spectra a file holds. One that cannot be read counts as one, and fails when its turn comes."""
     with contextlib.suppress(InputError), _opened(path) as hdus:
-        if _has_extension(hdus) and surveys.is_desi(hdus):
+        if any(surveys.is_desi(hdu) for hdu in hdus):
             return hdus["FIBERMAP"].header["NAXIS2"]
     return 1

@@ -5,19 +5,25 @@ from typing import Any
 from hpcvp.physics.instrument import RESOLUTION_RANGE
 
 _FRAMES = {"TOPO": "topocentric", "HELI": "heliocentric", "BARY": "barycentric"}
+_RESOLUTION = ("SPEC_RES", "SPECRES", "SPEC_RP", "RESOLUTION", "RESOLVE")
+_QUASAR = ("Z_QSO", "ZQSO", "ZEM", "Z_EM", "UP_ZEM")
+_CARDS = frozenset((*_RESOLUTION, *_QUASAR, "VACUUM", "AIRORVAC", "SPECSYS"))
 
 
 def number(header: Any, *names: str) -> float | None:
     """The first of these cards that holds a number."""
     values = (header.get(name) for name in names)
-    return next((float(value) for value in values if isinstance(value, int | float) and not isinstance(value, bool)), None)
+    return next(
+        (float(value) for value in values if isinstance(value, int | float) and not isinstance(value, bool)), None
+    )
 
 
 def described(*headers: Any) -> dict[str, Any]:
     """The fields of ``Raw`` that the headers fill. Earlier headers win."""
     found: dict[str, Any] = {}
     for header in reversed(headers):
-        resolution = number(header, "SPEC_RES", "SPECRES", "SPEC_RP", "RESOLUTION", "RESOLVE")
+        header = {card: header[card] for card in _CARDS.intersection(header)}  # a missing card costs astropy dearly
+        resolution = number(header, *_RESOLUTION)
         if resolution is not None and resolution >= RESOLUTION_RANGE[0]:
             found["resolution"] = resolution
         if isinstance(header.get("VACUUM"), bool):
@@ -26,10 +32,12 @@ def described(*headers: Any) -> dict[str, Any]:
             found["air"] = header["AIRORVAC"].lower().startswith("air")
         if frame := _FRAMES.get(str(header.get("SPECSYS", ""))[:4].upper()):
             found["frame"] = frame
-        if (z := number(header, "Z_QSO", "ZQSO", "ZEM", "Z_EM", "UP_ZEM")) and z > 0:
+        if (z := number(header, *_QUASAR)) and z > 0:
             found["z_qso"] = z
     if found.get("frame") == "topocentric":
-        found["correction_kms"] = next((value for header in headers if (value := _correction(header)) is not None), None)
+        found["correction_kms"] = next(
+            (value for header in headers if (value := _correction(header)) is not None), None
+        )
     return found
 
 

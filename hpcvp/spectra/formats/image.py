@@ -18,7 +18,11 @@ _LARGEST_LOG, _LARGEST_LOG_STEP = 10.0, 1e-3
 
 
 def is_popler(hdu: Any) -> bool:
-    return len(hdu.shape) == 2 and hdu.shape[0] > _POPLER_STATUS and ("UP_ARR01" in hdu.header or "UP_WLSRT" in hdu.header or hdu.shape[0] == 9)
+    return (
+        len(hdu.shape) == 2
+        and hdu.shape[0] > _POPLER_STATUS
+        and ("UP_ARR01" in hdu.header or "UP_WLSRT" in hdu.header or hdu.shape[0] == 9)
+    )
 
 
 def read_popler(hdu: Any, path: Path) -> Raw:
@@ -38,23 +42,34 @@ def read_image(hdus: Any, image: Any, path: Path) -> Raw:
     kind = next((kind for kind in ("error", "ivar", "var") if kind in others), None)
     partner = None if kind else error_partner(path)
     if kind is None and partner is None:
-        raise InputError(f"{path}: has no errors; put its error image beside it, named as in NAME_f.fits and NAME_e.fits")
+        raise InputError(
+            f"{path}: has no errors; put its error image beside it, named as in NAME_f.fits and NAME_e.fits"
+        )
     error = np.squeeze(others[kind].data if kind else fits.getdata(partner, memmap=False))
     if error.shape != flux.shape:
-        raise InputError(f"{path}: has {flux.size} pixels, but {partner} has {error.size}; put the right error image there")
+        raise InputError(
+            f"{path}: has {flux.size} pixels, but {partner} has {error.size}; put the right error image there"
+        )
     if "wavelength" in others:
         wavelength = others["wavelength"].data.ravel().astype(float)
         facts = {"unit": unit_named(str(others["wavelength"].header.get("BUNIT", "")))}
     else:
         wavelength, facts = _wavelengths(image.header, len(flux), path)
     layout = f"FITS image, with errors from {partner.name}" if partner else "FITS image"
-    return Raw(wavelength, flux, as_sigma(error, kind or "error"), layout, **described(image.header, hdus[0].header) | facts)
+    return Raw(
+        wavelength, flux, as_sigma(error, kind or "error"), layout, **described(image.header, hdus[0].header) | facts
+    )
 
 
 def _wavelengths(header: Any, count: int, path: Path) -> tuple[np.ndarray, dict[str, Any]]:
     start, step = number(header, "CRVAL1"), number(header, "CD1_1") or number(header, "CDELT1")
     kind = str(header.get("CTYPE1", "")).upper()
-    if start is None or not step or kind.startswith("MULTISPE") or re.search(r"-(TAB|F2W|V2W|GRI|GRA)|^(FREQ|VELO|WAVN)", kind):
+    if (
+        start is None
+        or not step
+        or kind.startswith("MULTISPE")
+        or re.search(r"-(TAB|F2W|V2W|GRI|GRA)|^(FREQ|VELO|WAVN)", kind)
+    ):
         raise InputError(f"{path}: has no linear or logarithmic wavelength scale; save it as a table with wavelengths")
     reference = number(header, "CRPIX1")
     offset = (np.arange(1, count + 1) - (1 if reference is None else reference)) * step
@@ -63,7 +78,11 @@ def _wavelengths(header: Any, count: int, path: Path) -> tuple[np.ndarray, dict[
     facts: dict[str, Any] = {"air": True} if kind.startswith("AWAV") else {}
     if kind.endswith("-LOG") and (start > _LARGEST_LOG or unit in ("um", "m")):  # the FITS standard's own form
         wavelength = start * np.exp(offset / start)
-    elif number(header, "DC-FLAG") == 1 or "LOG" in kind or (2.5 < start < _LARGEST_LOG and abs(step) < _LARGEST_LOG_STEP and unit != "um"):
+    elif (
+        number(header, "DC-FLAG") == 1
+        or "LOG" in kind
+        or (2.5 < start < _LARGEST_LOG and abs(step) < _LARGEST_LOG_STEP and unit != "um")
+    ):
         wavelength = 10 ** (start + offset)
     else:
         wavelength = start + offset

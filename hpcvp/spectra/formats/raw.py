@@ -1,5 +1,6 @@
 """What a reader hands back, and telling columns apart by name."""
 
+import functools
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -57,6 +58,7 @@ _UNIT_WORDS = {
 }
 
 
+@functools.lru_cache(1024)
 def role_of(name: str) -> tuple[str, int] | None:
     """The role that a column's name gives it, and its rank among that role's names."""
     plain = plain_name(name)
@@ -69,6 +71,7 @@ def role_of(name: str) -> tuple[str, int] | None:
     return ("wavelength", len(_ROLE_OF)) if is_wave and not re.search(r"err|rest|disp", plain) else None
 
 
+@functools.lru_cache(1024)
 def unit_named(text: str) -> str | None:
     """The wavelength unit that a label spells, such as "nm", "wave_nm" or "Wavelength (Å)"."""
     words = [text.strip().lower(), *reversed(re.split(r"[\W_]+", text.lower()))]
@@ -89,7 +92,9 @@ def choose_columns(names: list[str], chosen: str | None, where: object) -> Roles
     if chosen is not None:
         return _chosen_columns(names, chosen, where)
     best: dict[str, int] = {}
-    for _, index, role in sorted((found[1], index, found[0]) for index, name in enumerate(names) if (found := role_of(name))):
+    for _, index, role in sorted(
+        (found[1], index, found[0]) for index, name in enumerate(names) if (found := role_of(name))
+    ):
         best.setdefault(role, index)
     kind = next((kind for kind in ("error", "ivar", "var") if kind in best), "error")
     for role in ("wavelength", "flux", kind):

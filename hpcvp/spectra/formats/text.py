@@ -31,14 +31,24 @@ def read_text(path: Path, columns: str | None) -> Raw:
     if names is None and width < 3:
         raise InputError(f"{path}: has {width} columns, so no errors; add a third column with each pixel's error")
     numbered = [f"column {number}" for number in range(1, width + 1)]
-    roles = Roles(0, 1, 2, "error") if names is None and columns is None else choose_columns(names or numbered, columns, path)
+    roles = (
+        Roles(0, 1, 2, "error")
+        if names is None and columns is None
+        else choose_columns(names or numbered, columns, path)
+    )
     table = _parse(lines, start, separator, width, roles[:3], path)
     label = (names or numbered)[roles.wavelength]
     wavelength, unit = linear_wavelength(table[:, 0], label)
     if names is None and (table[:3, 0] % 1 == 0).all() and (table[0, 0] < 2 or (np.diff(table[:50, 0]) == 0).any()):
-        raise InputError(f"{path}: its first column is a count, or is split at a decimal comma; name the columns with --columns")
+        raise InputError(
+            f"{path}: its first column is a count, or is split at a decimal comma; name the columns with --columns"
+        )
     about = " ".join(line for line in preamble if re.search(r"wave|lambda", line, re.IGNORECASE))
-    stated = re.search(r"(?:wave|lambda)[^|]{0,60}?(?:units?\s*[:=]\s*|\bin |[(\[])(angstroms?|nm|[uµ]m|microns?)\b", about, re.IGNORECASE)
+    stated = re.search(
+        r"(?:wave|lambda)[^|]{0,60}?(?:units?\s*[:=]\s*|\bin |[(\[])(angstroms?|nm|[uµ]m|microns?)\b",
+        about,
+        re.IGNORECASE,
+    )
     return Raw(
         wavelength,
         table[:, 1],
@@ -84,11 +94,17 @@ def _find_header(preamble: list[str], separator: str | None, width: int) -> list
     for line in reversed(preamble):
         text = line.lstrip(_MARKS) if line.lstrip().startswith(COMMENT_MARKS) else line
         own = separator_of(text)
-        cells = split_cells(text, own) if own else re.findall(r'"[^"]*"|[^\s(\[]+(?:\s*[(\[][^)\]]*[)\]])?|[(\[][^)\]]*[)\]]', text)
+        cells = (
+            split_cells(text, own)
+            if own
+            else re.findall(r'"[^"]*"|[^\s(\[]+(?:\s*[(\[][^)\]]*[)\]])?|[(\[][^)\]]*[)\]]', text)
+        )
         cells = [cell.strip('"') for cell in cells]
         known = [role[0] for cell in cells if (role := role_of(cell))]
         if len(cells) == width and (len(set(known)) >= 2 or known == ["wavelength"] and text is line):
-            return [f"{cell} [{unit}]" if unit else cell for cell, unit in zip(cells, units or [""] * width, strict=True)]
+            return [
+                f"{cell} [{unit}]" if unit else cell for cell, unit in zip(cells, units or [""] * width, strict=True)
+            ]
         if len(set(known)) >= 3 and len(cells) < 2 * width and text is line:
             return [f"column {number}" for number in range(1, width + 1)]  # names that do not line up settle nothing
         if len(cells) == width and len(cells[0].split()) == 1 and cells[0].lower() != "a" and unit_named(cells[0]):
@@ -108,15 +124,21 @@ def _parse(lines: list[str], start: int, separator: str | None, width: int, want
         if not any(cells) or line.lstrip().startswith(COMMENT_MARKS) or line in header:
             continue
         if any(cells[width:]) or len(cells) <= max(wanted) or (separator is None and len(cells) < width):
-            raise InputError(f"{path}, line {number}: has {len(cells)} cells where the first row has {width}; mend or remove it")
+            raise InputError(
+                f"{path}, line {number}: has {len(cells)} cells where the first row has {width}; mend or remove it"
+            )
         try:
             rows.append([_number(cells[column], separator) for column in wanted])
         except ValueError:
-            raise InputError(f"{path}, line {number}: '{line.strip()[:60]}' is not a row of plain numbers; mend or remove it") from None
+            raise InputError(
+                f"{path}, line {number}: '{line.strip()[:60]}' is not a row of plain numbers; mend or remove it"
+            ) from None
     return np.array(rows)
 
 
 def _stated_resolution(preamble: list[str]) -> float | None:
-    pattern = r"(?:^\W*(?i:(?:spectral )?resolution|resolving power)|\bR)\s*[:=]\s*(\d+(?:\.\d+)?)(?![\d.,]|\s*(?:km|-|–|\d))"
+    pattern = (
+        r"(?:^\W*(?i:(?:spectral )?resolution|resolving power)|\bR)\s*[:=]\s*(\d+(?:\.\d+)?)(?![\d.,]|\s*(?:km|-|–|\d))"
+    )
     found = {float(match[1]) for line in preamble for match in re.finditer(pattern, line)}
     return found.pop() if len(found) == 1 and min(found) >= RESOLUTION_RANGE[0] else None
