@@ -119,7 +119,9 @@ def fit_absorber(
 def is_confirmed(system: Row) -> bool:
     """Whether the Voigt fit, with its own continuum and interlopers, still finds both members of a candidate."""
     # An unresolved line is as wide as the continuum's own errors, so its width must stand out from those too.
-    if system["flags"] & flags.UNRESOLVED and not system.get("ew_rest", 0) > _CONFIRMED_WIDTH * system.get("ew_rest_err", 0):
+    if system["flags"] & flags.UNRESOLVED and not system.get("ew_rest", 0) > _CONFIRMED_WIDTH * system.get(
+        "ew_rest_err", 0
+    ):
         return False
     return not system["flags"] & (flags.NOT_DETECTED | flags.NO_DATA) and all(
         sigmas > least for sigmas, least in zip(system["member_sigmas"], _CONFIRMED_SIGMAS, strict=False)

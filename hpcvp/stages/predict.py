@@ -112,7 +112,15 @@ class _Measurer:
             scores["flags"][~known & (scores["dof"] > 0)] |= flags.OUTSIDE_MODEL
         return estimate, scores
 
-    def _fill(self, systems: np.ndarray, components: np.ndarray, ids: np.ndarray, z: np.ndarray, estimate: np.ndarray, scores: np.ndarray) -> None:
+    def _fill(
+        self,
+        systems: np.ndarray,
+        components: np.ndarray,
+        ids: np.ndarray,
+        z: np.ndarray,
+        estimate: np.ndarray,
+        scores: np.ndarray,
+    ) -> None:
         for row, label in enumerate(ESTIMATED):
             for column, suffix in enumerate(("", "_err", "_lo", "_hi")):
                 components[label + suffix] = estimate[:, row, column]

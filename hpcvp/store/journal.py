@@ -48,7 +48,10 @@ class Journal:
         with (self._folder / entry.file).open("rb") as file:
             file.seek(entry.offset)
             sizes = np.fromfile(file, "<i8", len(self._types))
-            return {name: np.fromfile(file, dtype, size) for (name, dtype), size in zip(self._types.items(), sizes, strict=True)}
+            return {
+                name: np.fromfile(file, dtype, size)
+                for (name, dtype), size in zip(self._types.items(), sizes, strict=True)
+            }
 
     def entries(self) -> Iterator[Entry]:
         """Every whole record of every process, past or present."""

@@ -29,7 +29,12 @@ def table_rows(hdu: Any) -> np.ndarray:
         return np.frombuffer(place["file"].read(hdu.size), layout, hdu.size // layout.itemsize)
     columns = [np.asarray(hdu.data[name]) for name in hdu.columns.names]
     columns = [np.concatenate(list(column))[None] if column.dtype == object else column for column in columns]
-    layout = np.dtype([(name.lower(), column.dtype, column.shape[1:]) for name, column in zip(hdu.columns.names, columns, strict=True)])
+    layout = np.dtype(
+        [
+            (name.lower(), column.dtype, column.shape[1:])
+            for name, column in zip(hdu.columns.names, columns, strict=True)
+        ]
+    )
     return np.rec.fromarrays(columns, layout).view(np.ndarray)
 
 

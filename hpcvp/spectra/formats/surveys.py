@@ -61,7 +61,9 @@ def read_desi(hdus: Any, targets: slice) -> list[Raw]:
                 (wavelength, flux.astype(float), as_sigma(ivar, "ivar") * good, _desi_resolution(band, wavelength))
             )
         wavelength, flux, error, resolution = map(np.concatenate, zip(*parts, strict=True))
-        raws.append(Raw(wavelength, flux, error, "DESI", "angstrom", False, resolution, "barycentric", target=str(names[row])))
+        raws.append(
+            Raw(wavelength, flux, error, "DESI", "angstrom", False, resolution, "barycentric", target=str(names[row]))
+        )
     return raws
 
 

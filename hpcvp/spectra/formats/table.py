@@ -28,7 +28,14 @@ def read_table(rows: np.ndarray, header: Any, primary: Any, path: Path, columns:
     if "obs.atmos" in str(header.get(f"TUCD{card}")) or air is not None:
         facts["air"] = air is not False
     layout = "ESO Phase 3" if arrays[0].ndim == 2 and len(rows) == 1 else "FITS table"
-    return Raw(wavelength, arrays[1].ravel().astype(float), error, layout, unit=unit or unit_named(stated) or stated or None, **facts)
+    return Raw(
+        wavelength,
+        arrays[1].ravel().astype(float),
+        error,
+        layout,
+        unit=unit or unit_named(stated) or stated or None,
+        **facts,
+    )
 
 
 def _rejected(mask: np.ndarray) -> np.ndarray:

@@ -1,0 +1,55 @@
+"""As a stranger gets it."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, save, spectrum, table
+
+
+def test_the_wheel_works_outside_the_checkout_without_mpi_or_tensorflow(doublets, tmp_path):
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "data", "build", "*.egg-info", "__pycache__")
+    )
+    subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "-q",
+            "--no-deps",
+            "--no-build-isolation",
+            "--target",
+            tmp_path / "site",
+            source,
+        ],
+        check=True,
+    )
+    for name in ("mpi4py", "tensorflow", "keras", "horovod"):
+        (tmp_path / "site" / f"{name}.py").write_text("raise ImportError(name=__name__)")
+    before, path = set((tmp_path / "site").rglob("*")), save(tmp_path / "q.txt", spectrum({"MgII": [(0, 12.5, 5)]}))
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "PYTHONDONTWRITEBYTECODE": "1"}
+
+    def installed(*arguments):
+        return subprocess.run(
+            [sys.executable, *map(str, arguments)], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+
+    assert installed("-c", "import hpcvp; print(hpcvp.__file__)").stdout.startswith(str(tmp_path / "site"))
+    assert installed("-m", "hpcvp", "fit", path, "--z", 1, "--resolution", 45000, "--out", "cat.h5").returncode == 0
+    assert table(tmp_path / "cat.h5")["logn"][0] == pytest.approx(12.5, abs=0.03)
+    assert "training needs tensorflow" in installed("-m", "hpcvp", "train", doublets, "--out", "model").stderr
+    assert set((tmp_path / "site").rglob("*")) == before  # so a read-only install would do
+
+
+def test_setup_names_a_missing_compiler_at_once(tmp_path):
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    shutil.copy(ROOT / "setup.cfg", tmp_path)
+    done = subprocess.run(
+        [tmp_path / "scripts/setup.sh"], env=os.environ | {"CXX": "no-such-c++"}, capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "no-such-c++ is missing" in done.stderr and not (tmp_path / ".venv").exists()
