@@ -77,7 +77,8 @@ def tabulate(results):
         )
         means, errors = values.mean(axis=0), values.std(axis=0) / np.sqrt(len(values))
         lines.append(
-            f"| {snr} | {criterion} | {means[0]:.1f} ± {errors[0]:.1f} | {means[1]:.1f} | {means[2]:.3f} | {means[3]:.1f} | {means[4]:.1f} |"
+            f"| {snr} | {criterion} | {means[0]:.1f} ± {errors[0]:.1f} | {means[1]:.1f} | "
+            f"{means[2]:.3f} | {means[3]:.1f} | {means[4]:.1f} |"
         )
     return "\n".join(lines) + "\n"
 

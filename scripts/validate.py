@@ -148,7 +148,8 @@ def decomposition():
                 )
     for start, values in gaps.items():
         print(
-            f"from {start}: SpIC within 2 of the truth's in {np.mean(np.array(values) <= 2):.1%}; mean {np.mean(seconds[start][1:]) * 1e3:.0f} ms"
+            f"from {start}: SpIC within 2 of the truth's in {np.mean(np.array(values) <= 2):.1%}; "
+            f"mean {np.mean(seconds[start][1:]) * 1e3:.0f} ms"
         )
     for ion, name in enumerate(IONS):
         own = np.array([pull for index, pull in pulls if index == ion])
@@ -176,7 +177,8 @@ def alpha():
         pulls.append(((system["dalpha"] - 5e-6) / system["dalpha_err"], system["dalpha_err"]))
     pulls, errors = np.transpose(pulls)
     print(
-        f"(Δα/α − truth)/error: mean {pulls.mean():+.3f}, scatter {pulls.std():.3f}; median error {np.median(errors):.2e}"
+        f"(Δα/α − truth)/error: mean {pulls.mean():+.3f}, scatter {pulls.std():.3f}; "
+        f"median error {np.median(errors):.2e}"
     )
 
 
@@ -210,7 +212,8 @@ def injections():
     for low, high in zip(edges, edges[1:], strict=False):
         inside = (widths > low) & (widths <= high)
         print(
-            f"W {low} to {high} Å, {inside.sum()}: found {found[inside].mean():.3f}, expected {expected[inside].mean():.3f}"
+            f"W {low} to {high} Å, {inside.sum()}: found {found[inside].mean():.3f}, "
+            f"expected {expected[inside].mean():.3f}"
         )
 
 

@@ -83,7 +83,7 @@ class Decomposition:
         lead, companion = model.evidence[:, 0], model.evidence[:, 1:-1].max(axis=1, initial=0)
         if (orphans := (lead < _ORPHAN_LEAD) & (companion > _ORPHAN_RATIO * np.maximum(lead, 2))).any():
             chi2 += _ORPHAN_PENALTY * self._engine.lead_is_visible(model.clouds[orphans, V]).sum()
-        return criterion_value(self._criterion, chi2, k, strength, np.count_nonzero(self._engine.weight))
+        return criterion_value(self._criterion, chi2, k, strength, int(np.count_nonzero(self._engine.weight)))
 
     def run(self, clouds: np.ndarray, *, grow: bool = True) -> Model:
         """The best model reached from these first ``clouds``. Without ``grow``, they are only fitted and pruned."""
@@ -215,8 +215,10 @@ class Decomposition:
         return _Child(gain, move, np.flatnonzero(~still), trial.clouds[held:], core, trial.head)
 
     def _adopt(self, model: Model, children: list[_Child], *, calibrate: bool) -> Model:
-        """The next generation: the best child with those that leave it alone, or, if they clash after all, the best only."""
-        engine, chosen = self._engine, []
+        """The next generation: the best child with those that leave it alone, or, if they clash after all, the
+        best only.
+        """
+        engine, chosen = self._engine, list[_Child]()
         taken, pixels = np.zeros(len(model.clouds), bool), np.zeros(engine.pixels, bool)
         for child in children:
             grown = len(model.clouds) + len(chosen) >= MAX_CLOUDS and chosen

@@ -330,9 +330,8 @@ class Engine:
         problem, n = self.problem(model, labels, self.everywhere, calibrate=True)
         problem.limits[self.scene.head + cloud * self.scene.stride + B, LOWER] = WIDE_B[0]
         best, sampler = self.solve(model, problem, n, Effort()), build_sampler(n)
-        return sampler.summary, *_posterior(
-            self.scene, problem, self.work, sampler, best.theta, best.chi2, self.tolerance
-        )
+        samples, highest = _posterior(self.scene, problem, self.work, sampler, best.theta, best.chi2, self.tolerance)
+        return sampler.summary, samples, highest
 
     def half_widths(self, clouds: np.ndarray) -> np.ndarray:
         """How far, in km/s, each cloud darkens the spectrum."""

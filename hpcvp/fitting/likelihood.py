@@ -200,7 +200,7 @@ def evaluate(scene: Scene, problem: Problem, work: Workspace, theta: np.ndarray,
         for i in range(n):
             work.extent[i, 0] = work.extent[i, 1] = 0
         _add_calibration(scene, problem, work, theta, n, at, first, stop)
-        for number in range(rendering.count):
+        for number in range(rendering.profiles):
             profile = scene.profiles[number]
             cloud, line = profile["cloud"], scene.lines[profile["line"]]
             places = (cloud + V, at + SHIFT, ALPHA, cloud + B, cloud + THERMAL, cloud + COLUMN + line["ion"])

@@ -147,7 +147,7 @@ class Proposer:
             moves.append(Move("add", self.velocity[peak], (), self._row(self.velocity[peak], b, tau)[None], gain[peak]))
 
         unrest = squares.sum(axis=1).max(axis=0) - (self.active.sum() - 1)
-        for cloud, inside in zip(metal, under, strict=True):
+        for cloud, inside in zip(metal.tolist(), under, strict=True):
             row, promise = model.clouds[cloud], float(unrest[inside].max(initial=0))
             thawed = self._thawed(row)
             if thawed is not row and not engine.is_unresolved:

@@ -337,7 +337,7 @@ class SingleCloudFitter:
         places = scene.head + np.array([0, scene.stride])[:, None] + _PLACES
         slot, limits = np.full(len(theta), FIXED), np.zeros((len(theta), len(likelihood.LIMITS)))
         slot[places] = np.arange(6).reshape(2, 3)
-        limits[places, :2] = [velocity[[0, -1]], WIDE_B, WIDE_LOGN]
+        limits[places, :2] = np.array([velocity[[0, -1]], WIDE_B, WIDE_LOGN])
         pixels = 2 * len(velocity)
         wide = Problem(padded(pixels), padded(pixels), likelihood.whole_segments(scene), slot, limits)
         boxed = wide._replace(limits=limits.copy())

@@ -23,7 +23,9 @@ _OPTIMISM = 4.0
 
 
 class Effort(NamedTuple):
-    """When to stop: after ``steps``, when χ² can fall by less than ``precision``, or when ``target`` is out of reach."""
+    """When to stop: after ``steps``, when χ² can fall by less than ``precision``, or when ``target`` is out of
+    reach.
+    """
 
     steps: int = 100
     precision: float = 0.003

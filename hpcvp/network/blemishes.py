@@ -31,7 +31,7 @@ def add_blemishes(flux: np.ndarray, error: np.ndarray, velocity: np.ndarray, rng
     flux[rows, member] = flux[rows, member] * (1 - dip) + noise
 
     rows = some(_DEAD_SHARE)
-    rows = np.repeat(rows, rng.integers(1, 2 + 2 * pixels * _MOST_DEAD, len(rows)))
+    rows = np.repeat(rows, rng.integers(1, int(2 + 2 * pixels * _MOST_DEAD), len(rows)))
     error.reshape(len(flux), -1)[rows, rng.integers(2 * pixels, size=len(rows))] = 0
 
     rows = some(_GAP_SHARE)

@@ -91,7 +91,7 @@ class Encoder:
         self._window = slice(0, len(velocity)) if self._whole else central_window(recipe, velocity)
         self._finder = build_finder(len(velocity), 1.0)
         length = self._window.stop - self._window.start
-        self.shapes = [(length, 2)] if self._whole else [(length, CHANNELS), (SCALARS,)]
+        self.shapes: list[tuple[int, ...]] = [(length, 2)] if self._whole else [(length, CHANNELS), (SCALARS,)]
 
     def __call__(self, flux: np.ndarray, error: np.ndarray) -> list[np.ndarray]:
         if self._whole:

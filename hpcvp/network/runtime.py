@@ -73,7 +73,8 @@ class Averager:
                     import horovod.tensorflow as horovod
             except ImportError as error:
                 raise InputError(
-                    f"training on {team.size} ranks needs Horovod ({one_line(error)}); run scripts/setup.sh, or use one rank"
+                    f"training on {team.size} ranks needs Horovod ({one_line(error)}); "
+                    "run scripts/setup.sh, or use one rank"
                 ) from None
             horovod.init(team.comm)
             self._horovod = horovod

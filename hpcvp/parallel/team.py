@@ -19,7 +19,8 @@ class Team:
 
     def __init__(self, comm: Any = None) -> None:
         self.comm = comm
-        self.rank, self.size = (0, 1) if comm is None else (comm.Get_rank(), comm.Get_size())
+        self.rank: int = 0 if comm is None else comm.Get_rank()
+        self.size: int = 1 if comm is None else comm.Get_size()
         self.is_root = self.rank == 0
 
     def on_root(self, task: Callable[[], T]) -> T:
@@ -80,7 +81,8 @@ class World:
     """All the tasks that the launcher started. ``comm`` is None where there is only one."""
 
     def __init__(self) -> None:
-        self.comm = self._failures = None
+        self.comm: Any = None
+        self._failures: Any = None
         self.rank, self._tasks = launched_as()
 
     def join(self) -> None:
@@ -99,7 +101,8 @@ class World:
             ) from None
         if MPI.COMM_WORLD.Get_size() != self._tasks:
             raise InputError(
-                f"the launcher started {self._tasks} tasks, but {MPI.get_vendor()[0]} sees {MPI.COMM_WORLD.Get_size()}, so "
+                f"the launcher started {self._tasks} tasks, but {MPI.get_vendor()[0]} "
+                f"sees {MPI.COMM_WORLD.Get_size()}, so "
                 "all would write the same files; use 'srun --mpi=pmi2' (or pmix), or the mpirun of that MPI library"
             )
         self.comm, self._failures = MPI.COMM_WORLD, MPI.COMM_WORLD.Dup()

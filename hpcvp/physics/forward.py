@@ -34,13 +34,13 @@ _CORE, _EDGES = 1.0, 2.2
 
 
 class Rendering(NamedTuple):
-    """Where ``render`` found absorption: pixels [first, stop) of a segment, from ``count`` profiles."""
+    """Where ``render`` found absorption: pixels [first, stop) of a segment, from so many profiles."""
 
     segment: int
     level: int
     first: int
     stop: int
-    count: int
+    profiles: int
 
 
 @inlined

@@ -10,18 +10,16 @@ _PROMINENCE_SIGMAS = 2.1
 _FOOT = 0.3
 
 
-def local_peaks(values: np.ndarray, threshold: np.ndarray | float, half: int) -> np.ndarray:
+def local_peaks(values: np.ndarray, threshold: np.ndarray | float, half: int) -> list[int]:
     """The places above ``threshold`` that nothing within ``half`` of them exceeds."""
     inner = values[1:-1]
     places = np.flatnonzero((inner > values[:-2]) & (inner >= values[2:]) & (values > threshold)[1:-1]) + 1
-    return np.array(
-        [at for at in places.tolist() if values[at] >= values[max(0, at - half) : at + half + 1].max()], int
-    )
+    return [at for at in places.tolist() if values[at] >= values[max(0, at - half) : at + half + 1].max()]
 
 
 def prominent_peaks(profile: np.ndarray, spread: np.ndarray, sigmas: float) -> Iterator[tuple[int, int, int]]:
     """The peaks above ``sigmas`` × ``spread`` that a clear dip parts from their neighbours, each with its two ends."""
-    kept = local_peaks(profile, sigmas * spread, 2).tolist()
+    kept = local_peaks(profile, sigmas * spread, 2)
     while True:
         dips = [left + int(profile[left:right].argmin()) for left, right in zip(kept, kept[1:], strict=False)]
         lower = [min(pair, key=profile.__getitem__) for pair in zip(kept, kept[1:], strict=False)]

@@ -17,7 +17,9 @@ class Paired(NamedTuple):
 
 
 class PixelFits(NamedTuple):
-    """For our models and for the reference's: χ² per pixel of each absorber, and (model − flux)/σ in absorbed pixels."""
+    """For our models and for the reference's: χ² per pixel of each absorber, and (model − flux)/σ in absorbed
+    pixels.
+    """
 
     chi2: tuple[np.ndarray, np.ndarray]
     residuals: tuple[np.ndarray, np.ndarray]

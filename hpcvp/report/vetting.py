@@ -88,7 +88,8 @@ def vetting_page(title: str, entries: Sequence[Entry], total: int) -> str:
         title,
         tag(
             "p",
-            f"{len(entries):,} of {total:,} absorbers, the doubtful first.{more} Data are black, the model orange, clouds blue, and interlopers' ticks green.",
+            f"{len(entries):,} of {total:,} absorbers, the doubtful first.{more} Data are black, the "
+            "model orange, clouds blue, and interlopers' ticks green.",
         ),
         tag("input", type="search", placeholder="Filter by name, ion, redshift or flag", aria_label="Filter"),
         tag(

@@ -49,7 +49,9 @@ def doublet_strength(
     pair: tuple[Transition, ...],
     clouds: np.ndarray,
 ) -> tuple[float, np.ndarray, slice]:
-    """The strong member's rest equivalent width in Å, and the weak member's flux on the pixels of the slice returned."""
+    """The strong member's rest equivalent width in Å, and the weak member's flux on the pixels of the slice
+    returned.
+    """
     reach = 150 + 5 * float(lsf_sigma_kms(np.min(resolution))) + 4 * clouds[:, B].max()
     fluxes, resolution = [], np.broadcast_to(resolution, position.shape)
     for line in pair:
@@ -67,7 +69,8 @@ def doublet_strength(
 
 def draw_sightline(recipe: Recipe, rng: np.random.Generator) -> MockSightline:
     mock, instrument, table = recipe.mock, recipe.instrument, atomic_table()
-    position = np.arange(*log_velocity(np.array(mock.wavelength)), instrument.pixel_kms)
+    start, stop = log_velocity(np.array(mock.wavelength))
+    position = np.arange(start, stop, instrument.pixel_kms)
     width, z_qso, snr = np.full(len(position), instrument.pixel_kms), rng.uniform(*mock.z_qso), rng.uniform(*mock.snr)
     quasar, flux, drawn = C_KMS * np.log1p(z_qso), np.ones(len(position)), []
     forest_end = min(INTERLOPER.position + quasar, position[-1])

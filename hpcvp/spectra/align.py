@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -81,7 +82,7 @@ def absorber_offset(
         is_far = abs((part.argmax() - lags) * step - offset) > max(
             _TORN_KMS, _TORN_FWHMS * C_KMS / other.spectrum.resolution.min()
         )
-        dissenters += is_far and part.max() > max(_GOOD_MATCH, part[lags + round(offset / step)] + _TORN_GAIN)
+        dissenters += bool(is_far and part.max() > max(_GOOD_MATCH, part[lags + round(offset / step)] + _TORN_GAIN))
     return np.nan if dissenters > (offset == 0) else offset
 
 
@@ -100,7 +101,7 @@ def combine(first: Normalised, second: Normalised) -> Normalised:
     beyond = nearest > 0.5 * (first.width[after] + second.width)
     order = np.argsort(np.concatenate([first.position, second.position[beyond]]), kind="stable")
     arrays = {name: values for name, values in vars(merged).items() if isinstance(values, np.ndarray)}
-    return replace(
-        merged,
-        **{name: np.concatenate([values, getattr(second, name)[beyond]])[order] for name, values in arrays.items()},
-    )  # type: ignore[arg-type]
+    joined: dict[str, Any] = {
+        name: np.concatenate([values, getattr(second, name)[beyond]])[order] for name, values in arrays.items()
+    }
+    return replace(merged, **joined)

@@ -111,7 +111,8 @@ def examine(
             * min(error, position[right] - position[left] + features.sigma)
         )
         evidence = math.log(match / (by_noise + by_chance) + _BLEND)
-        peaks.append(Peak(*(position[[left, top, right]] - strong.position), evidence))
+        start, centre, end = position[[left, top, right]] - strong.position
+        peaks.append(Peak(start, centre, end, evidence))
 
     top = int(depth.argmax())
     support = sum(_supports(features, position + line.position - strong.position, depth, top) for line in supporters)

@@ -29,14 +29,11 @@ def line_deviates(flux: np.ndarray, error: np.ndarray, usable: np.ndarray, size:
     step = max(1, size // 3)
     size = size // step * step
     lag, count = size // step + 1, len(flux) // step
-    sums = np.zeros((3, count + 1))
-    for row, values in zip(sums, (np.where(usable, flux, 0), np.where(usable, error * error, 0), usable), strict=True):
-        row[1:] = np.add.reduceat(values[: count * step], np.arange(0, count * step, step), dtype=float) if count else 0
-    light, variance, pixels = (
-        sum(sums[:, 1 + at : count + 2 - size // step + at] for at in range(size // step))
-        if count > 2 * lag
-        else sums[:, :0]
-    )
+    if count <= 2 * lag:
+        return np.empty(0), np.empty(0, int)
+    values = np.array([flux, error * error, usable])[:, : count * step] * usable[: count * step]
+    steps = values.reshape(3, count, step) @ np.ones(step)
+    light, variance, pixels = np.sum([steps[:, at : count + 2 - lag + at] for at in range(lag - 1)], axis=0)
     whole = np.flatnonzero((pixels[lag:] == size) & (pixels[:-lag] == size))
     return (light[whole + lag] - light[whole]) / np.sqrt(variance[whole + lag] + variance[whole]), whole * step + size
 

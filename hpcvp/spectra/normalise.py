@@ -24,7 +24,10 @@ _LOWEST_FLUX = -0.2
 
 @dataclass(frozen=True)
 class Normalised:
-    """``position`` is observed ``log_velocity``. ``error`` is scaled by ``noise_line``, and 0 where there are no data."""
+    """``position`` is observed ``log_velocity``.
+
+    ``error`` is scaled by ``noise_line``, and 0 where there are no data.
+    """
 
     position: np.ndarray
     width: np.ndarray

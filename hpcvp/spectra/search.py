@@ -58,7 +58,7 @@ class Search:
                 if ion in ions and ion not in paths:
                     paths[ion] = path_steps(features, pixels, strong)
                 candidates += [
-                    self._examine(*region, strong, weak)
+                    self._examine(region, strong, weak)
                     for region in regions.tolist()
                     if pixels[slice(*region)].mean() > 0.5
                 ]
@@ -80,7 +80,7 @@ class Search:
         part = features.spectrum.between(*(strong.position + centre + np.array([-1, 1]) * _FURTHEST_LINK_KMS))
         ends = features.position[features.regions - (0, 1)] - strong.position - centre
         regions = self._with_partner(features.regions[(abs(ends) < _FURTHEST_LINK_KMS).any(axis=1)], strong, weak)
-        candidates = [self._examine(*region, strong, weak) for region in regions.tolist()] if strong is not weak else []
+        candidates = [self._examine(region, strong, weak) for region in regions.tolist()] if strong is not weak else []
 
         def is_near(low: float, high: float) -> bool:
             return low < centre + SELECT_KMS and high > centre - SELECT_KMS
@@ -116,7 +116,7 @@ class Search:
             ]
         ]
 
-    def _examine(self, first: int, stop: int, strong: Transition, weak: Transition) -> Candidate:
+    def _examine(self, region: list[int], strong: Transition, weak: Transition) -> Candidate:
         ions = self._table.ions
         supporters = [
             line
@@ -125,7 +125,7 @@ class Search:
             for line in ions[ion][:2]
             if ion != "MgI" or line is ions[ion][0]
         ]
-        return examine(self._features, first, stop, strong, weak, supporters)
+        return examine(self._features, region[0], region[1], strong, weak, supporters)
 
     def _claims(self, candidate: Candidate) -> np.ndarray:
         """Rows of (low, high, the claimant's velocity) for the positions of all the lines that may go with it."""

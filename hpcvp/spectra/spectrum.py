@@ -136,7 +136,8 @@ def interpret(raw: Raw, name: str, resolution: Resolution, wave_unit: str | None
     if air or raw.air:
         wavelength = air_to_vacuum(wavelength)
     notes.append(
-        f"{'air, converted' if air or raw.air else 'vacuum'} ({'given' if air else 'assumed' if raw.air is None else 'stated'})"
+        f"{'air, converted' if air or raw.air else 'vacuum'} "
+        f"({'given' if air else 'assumed' if raw.air is None else 'stated'})"
     )
     if raw.correction_kms is not None:
         wavelength = wavelength * (1 + raw.correction_kms / C_KMS)

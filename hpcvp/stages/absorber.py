@@ -35,7 +35,8 @@ _CHOICES = {
     "start": ("network", "residuals"),
     "widths": ("auto", "turbulent", "thermal", "both"),
 }
-# The network is asked about a cloud with no neighbour within this many km/s, at resolutions within this factor of its own.
+# The network is asked about a cloud with no neighbour within this many km/s, at resolutions within this factor of its
+# own.
 _ISOLATED_KMS, _SIMILAR_RESOLUTION = 40.0, 2.0
 # A little under the 5σ and 3σ of detection, since the fitted continuum takes its share of a weak line.
 _CONFIRMED_SIGMAS, _CONFIRMED_WIDTH = (4.0, 2.2), 3.5
@@ -130,7 +131,7 @@ def is_confirmed(system: Row) -> bool:
 
 def _in_observed_frame(result: Measurement, absorber: Absorber, offsets: dict[int, float]) -> Rows:
     """Redshifts for velocities, and velocities about the absorber's own redshift."""
-    middle = result.system["v"]
+    middle: float = result.system["v"]
     for row in result.components:
         place = absorber.centre + row.get("v", middle)
         if row["ion"] == UNKNOWN:  # it has a wavelength, the z of Lyα there, and a velocity beside the nearest line

@@ -25,7 +25,9 @@ _SAMPLE_ROWS = 200_000
 
 
 def training_recipe(data: DoubletSet, recipe: object) -> Recipe:
-    """The network and training of ``recipe`` (by default the set's own), with the ion, instrument and prior of the data."""
+    """The network and training of ``recipe`` (by default the set's own), with the ion, instrument and prior of
+    the data.
+    """
     if not all(data.has(name) for name in _LABELS):
         raise InputError(
             f"{data.path}: has no truth/v, truth/logn and truth/b to learn; train on a set from 'hpcvp generate'"

@@ -57,11 +57,8 @@ def _write_report(path: Path, reference: Path, folder: Path) -> list[str]:
         if is_mock and result.is_from_fit:
             values["survey"], truths, found = pairing.match_survey(result, mocks.read_truth(reference))
             if truths:
-                figures.append(
-                    comparison.survey_figure(
-                        *np.array([(truth.ew_rest, truth.significance) for truth in truths]).T, found
-                    )
-                )
+                widths, sigmas = np.transpose([(truth.ew_rest, truth.significance) for truth in truths])
+                figures.append(comparison.survey_figure(widths, sigmas, found))
         elif not len(pairs.paired.rows) and not pairs.totals:
             raise InputError(
                 f"{reference}: has no cloud at the ion and redshift of any in {path}; check that they belong together"

@@ -19,7 +19,10 @@ def _velocity(cloud: Cloud) -> float:
 def listed_absorbers(
     clouds: Sequence[Cloud], leads: Sequence[str], redshifts: Sequence[float]
 ) -> list[tuple[Absorber, list[Cloud]]]:
-    """The clouds grouped into absorbers: those at the ``redshifts``, or all. Each is led by the first of ``leads`` that it has."""
+    """The clouds grouped into absorbers: those at the ``redshifts``, or all.
+
+    Each is led by the first of ``leads`` that it has.
+    """
     groups: list[list[Cloud]] = []
     for cloud in sorted((cloud for cloud in clouds if cloud.ion != UNKNOWN), key=lambda cloud: (cloud.system, cloud.z)):
         if (

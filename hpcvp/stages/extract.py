@@ -50,7 +50,8 @@ def extract(
     overwrite: bool = False,
     comm: Any = None,
 ) -> Path:
-    """Cut the doublets of one ion out of spectra into ``out``, a file if it ends in .h5 and else a folder, and return it.
+    """Cut the doublets of one ion out of spectra into ``out``, a file if it ends in .h5 and else a folder, and
+    return it.
 
     The options are ``fit``'s. Collective over ``comm``.
     """

@@ -51,7 +51,8 @@ def fit(
     comm: Any = None,
     **settings: Any,
 ) -> Path:
-    """Fit the absorbers at redshifts ``z`` in some spectra, or search for them; write the catalogue ``out``, and return it.
+    """Fit the absorbers at redshifts ``z`` in some spectra, or search for them; write the catalogue ``out``,
+    and return it.
 
     The options are those of ``hpcvp fit``; ``settings`` are ``criterion``, ``start``, ``widths``, ``companions``,
     ``alpha`` and ``seed``. A sightline that fails gets a row that says why, unless all do. Collective over ``comm``.
@@ -130,7 +131,10 @@ class _Job:
         except InputError as error:
             message = one_line(error)
         except (ArithmeticError, LookupError, ValueError) as error:
-            message = f"{sightline.source}: internal error ({type(error).__name__}: {one_line(error)}); please report it with this file"
+            message = (
+                f"{sightline.source}: internal error ({type(error).__name__}: "
+                f"{one_line(error)}); please report it with this file"
+            )
         row = {"id": sightline.name, "source": sightline.source, "status": "failed", "message": message}
         return {name: as_rows(dtype, [row] * (name == "sightlines")) for name, dtype in types.items()}
 

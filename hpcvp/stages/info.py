@@ -50,7 +50,8 @@ def _doublets(path: Path) -> list[str]:
     data = open_doublets(path)
     resolution = data.shards[0].resolution
     lines = [
-        f"{path}: doublet set of {len(data):,} {data.ion} doublets in {len(data.shards)} file{'s' * (len(data.shards) > 1)}",
+        f"{path}: doublet set of {len(data):,} {data.ion} doublets in "
+        f"{len(data.shards)} file{'s' * (len(data.shards) > 1)}",
         f"  {len(data.velocity)} pixels from {data.velocity[0]:.1f} to {data.velocity[-1]:.1f} km/s, "
         + (f"R = {resolution:.0f}" if np.isfinite(resolution) else "R given for each"),
     ]
@@ -67,9 +68,11 @@ def _model(path: Path) -> list[str]:
     found = model.open_model(path)
     recipe, last = found.recipe, found.stamp["history"][-1]
     return [
-        f"{path}: {recipe.network.kind} model of {found.stamp['parameters']:,} parameters, for {recipe.ion} at R = {recipe.instrument.resolution:.0f}",
+        f"{path}: {recipe.network.kind} model of {found.stamp['parameters']:,} parameters, for "
+        f"{recipe.ion} at R = {recipe.instrument.resolution:.0f}",
         text.prior(recipe.as_dict()["prior"]),
-        f"  {len(found.stamp['history'])} epochs; held-out R² of v, log N, b: {', '.join(f'{value:.4f}' for value in last['r2'])}",
+        f"  {len(found.stamp['history'])} epochs; held-out R² of v, log N, b: "
+        f"{', '.join(f'{value:.4f}' for value in last['r2'])}",
     ]
 
 
@@ -102,7 +105,8 @@ def _spectrum(path: Path, reading: dict[str, Any]) -> list[str]:
     spectrum = read_spectrum(path, **reading)
     valid = spectrum.error > 0
     return [
-        f"{spectrum.name}: spectrum of {len(valid):,} pixels, {valid.sum():,} valid, from {spectrum.wavelength[0]:.2f} to {spectrum.wavelength[-1]:.2f} Å",
+        f"{spectrum.name}: spectrum of {len(valid):,} pixels, {valid.sum():,} valid, from "
+        f"{spectrum.wavelength[0]:.2f} to {spectrum.wavelength[-1]:.2f} Å",
         f"  read as: {spectrum.assumed}",
         f"  median S/N {np.median(spectrum.flux[valid] / spectrum.error[valid]):.4g} a pixel",
         *["  it states no resolution: fit needs --resolution"] * (spectrum.resolution is None),

@@ -143,7 +143,7 @@ def _from_manifest(
         path if path.exists() or not Path(row.text("path")).is_file() else Path(row.text("path"))
         for path, row in zip(paths, rows, strict=True)
     ]
-    names, sightlines = _names(paths), {}
+    names, sightlines = _names(paths), dict[str, Sightline]()
     for path, row in zip(paths, rows, strict=True):
         name = row.text("sightline") or names[paths[0] if together else path]
         known = sightlines.get(name, Sightline(name, ()))

@@ -31,13 +31,17 @@ def mock(
     overwrite: bool = False,
     comm: Any = None,
 ) -> Path:
-    """Simulate ``count`` sightlines into the folder ``out``, as FITS files and a truth.csv, and return it. Collective over ``comm``."""
+    """Simulate ``count`` sightlines into the folder ``out``, as FITS files and a truth.csv, and return it.
+
+    Collective over ``comm``.
+    """
     team, plan = Team(comm), load_recipe(recipe)
     check_draws(count, seed, _MOST_SIGHTLINES)
     pixels = np.ptp(log_velocity(np.array(plan.mock.wavelength))) / plan.instrument.pixel_kms
     if not _PIXEL_RANGE[0] <= pixels <= _PIXEL_RANGE[1]:
         raise InputError(
-            f"{recipe}: mock.wavelength makes {pixels:.0f} pixels; keep it to between {_PIXEL_RANGE[0]} and {_PIXEL_RANGE[1]:,}"
+            f"{recipe}: mock.wavelength makes {pixels:.0f} pixels; keep it to "
+            f"between {_PIXEL_RANGE[0]} and {_PIXEL_RANGE[1]:,}"
         )
     stamp = make_stamp(mocks.KIND, plan.as_dict(), {"count": count, "seed": seed})
     with Output(team, Path(out), stamp, folder=True, overwrite=overwrite) as output:
@@ -86,7 +90,8 @@ def mock(
         output.publish(
             {
                 "summary": [
-                    f"  {count:,} sightlines of {pixels:,.0f} pixels, with {len({row[:2] for row in truth}):,} absorbers"
+                    f"  {count:,} sightlines of {pixels:,.0f} pixels, with "
+                    f"{len({row[:2] for row in truth}):,} absorbers"
                 ]
             }
         )

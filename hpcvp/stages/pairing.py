@@ -54,7 +54,7 @@ def pair_with_clouds(result: Catalogue, clouds: Sequence[Cloud], most_models: in
     by_sightline = defaultdict(list)
     for cloud in clouds:
         by_sightline[cloud.sightline].append(cloud)
-    chosen, reference, models, totals = [], [], {}, []
+    chosen, reference, models, totals = [], [], dict[int, _Clouds](), []
     for own in np.split(rows, np.flatnonzero(np.diff(rows["system"])) + 1) if len(rows) else ():
         number = int(own["system"][0])
         system, name = (
@@ -102,7 +102,9 @@ def pair_with_clouds(result: Catalogue, clouds: Sequence[Cloud], most_models: in
 
 
 def match_survey(result: Catalogue, truths: Sequence[Truth]) -> tuple[dict[str, Any], list[Truth], np.ndarray]:
-    """Completeness and purity; the true absorbers of the sightlines and ions that were searched, and which were found."""
+    """Completeness and purity; the true absorbers of the sightlines and ions that were searched, and which were
+    found.
+    """
     systems, names = result["systems"][:], {name.decode() for name in result["sightlines"]["id"]}
     ions = set(result.options["ions"]) or {ion.decode() for ion in np.unique(result["path"]["ion"])} or {"MgII"}
     truths, rows_of = [truth for truth in truths if truth.sightline in names and truth.ion in ions], defaultdict(list)

@@ -20,7 +20,10 @@ _AIR_KMS = 83.0
 
 
 class Prepared:
-    """``files`` are the usable ones, by their number in the input, and ``whole`` is their sum. ``notes`` are for the user."""
+    """``files`` are the usable ones, by their number in the input, and ``whole`` is their sum.
+
+    ``notes`` are for the user.
+    """
 
     def __init__(self, sightline: Sightline, spectra: Sequence[Spectrum], table: AtomicTable) -> None:
         self.sightline, self.table, self.notes = sightline, table, list[str]()
@@ -30,7 +33,8 @@ class Prepared:
         joint = [number for number, spectrum in enumerate(spectra) if not spectrum.is_topocentric] or [0]
         for number in sorted(set(range(len(spectra))) - set(joint)):
             self.notes.append(
-                f"{spectra[number].name}: left out, being topocentric with no correction; give its velocity_offset in a manifest"
+                f"{spectra[number].name}: left out, being topocentric with no "
+                "correction; give its velocity_offset in a manifest"
             )
         self.has_left_out = len(joint) < len(spectra)
         self.files = {number: Features(normalise(spectra[number])) for number in joint}
@@ -68,7 +72,8 @@ class Prepared:
         if len(uncovered) == len(self.sightline.redshifts):
             low, high = np.exp(self.whole.position[self.whole.covered][[0, -1]] / C_KMS)
             raise InputError(
-                f"{self.sightline.source}: covers {low:.0f} to {high:.0f} Å, with {uncovered[0]}; check --z, --ion and --wave-unit"
+                f"{self.sightline.source}: covers {low:.0f} to {high:.0f} Å, with "
+                f"{uncovered[0]}; check --z, --ion and --wave-unit"
             )
         self.notes += uncovered
         return sorted(absorbers, key=lambda absorber: absorber.centre), {}
@@ -91,14 +96,15 @@ class Prepared:
             (number for number in lines if lines[number]), key=lambda number: lines[number][0].ion != absorber.ion
         )
         observations: list[Observation] = []
-        offsets, left_out, templates = dict(self.offsets), self.has_left_out, []
+        offsets, left_out, templates = dict(self.offsets), self.has_left_out, list[tuple[Features, float]]()
         for number in order if order and lines[order[0]][0].ion == absorber.ion else ():
             features, place = self.files[number], lines[number][0].position + absorber.centre
             if templates and not {number, order[0]} <= self._aligned:
                 offset = align.absorber_offset(templates, features, place, *cutout.extent(absorber))
                 if np.isnan(offset):
                     self.notes.append(
-                        f"{features.spectrum.name}: left out, as no one shift aligns it with the others; check its wavelengths"
+                        f"{features.spectrum.name}: left out, as no one shift aligns "
+                        "it with the others; check its wavelengths"
                     )
                     left_out = True
                     continue

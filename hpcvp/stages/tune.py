@@ -90,7 +90,8 @@ def tune(
                 recipe_as_toml(asdict(replace(plan, network=ranked[0]))), encoding="utf-8"
             )
             return [
-                f"  {len(ranked)} trials; the best, in best.toml, is {_name(ranked[0])}, with R²(log N)·R²(b) = {values(ranked[0])[0]:.4f}"
+                f"  {len(ranked)} trials; the best, in best.toml, is {_name(ranked[0])}, "
+                f"with R²(log N)·R²(b) = {values(ranked[0])[0]:.4f}"
             ]
 
         output.publish({"summary": team.on_root(write)})

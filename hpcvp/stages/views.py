@@ -86,13 +86,8 @@ class Views:
         for segment in result["segments"][result.span("segments", number)]:
             pixels = result["pixels"][segment["first_pixel"] : segment["first_pixel"] + segment["pixels"]]
             position = log_velocity(pixels["wavelength"]) - C_KMS * np.log1p(system["z"]) - segment["shift"]
-            windows.append(
-                Window(
-                    position,
-                    *(pixels[name].astype(float) for name in ("width", "resolution", "flux", "error", "model")),
-                    segment["file"],
-                )
-            )  # type: ignore[call-arg]
+            columns = {name: pixels[name].astype(float) for name in ("width", "resolution", "flux", "error", "model")}
+            windows.append(Window(position, file=segment["file"], **columns))
         return View(system, components, sorted(lines, key=lambda line: (ions.index(line.ion), -line.strength)), windows)
 
     def _doublet_windows(self, number: int, components: np.ndarray) -> list[Window]:

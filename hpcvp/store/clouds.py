@@ -42,7 +42,10 @@ class Cloud(NamedTuple):
 
 
 def read_clouds(path: Path) -> list[Cloud]:
-    """The clouds in a table of ion, z, logn and b, or in a file named like fort.13 or fort.26. Upper limits are left out."""
+    """The clouds in a table of ion, z, logn and b, or in a file named like fort.13 or fort.26.
+
+    Upper limits are left out.
+    """
     if found := re.search(r"\.f?(13|26)$", path.name):
         clouds = _read_vpfit(path, is_output=found[1] == "26")
     else:
@@ -85,7 +88,9 @@ def _from_row(row: Row) -> Cloud:
 
 
 def _read_vpfit(path: Path, *, is_output: bool) -> list[Cloud]:
-    """A lower-case label defines a tie and its upper case follows it; an upper-case label that follows nothing fixes."""
+    """A lower-case label defines a tie and its upper case follows it; an upper-case label that follows nothing
+    fixes.
+    """
     entries = []
     for number, line in enumerate(read_lines(path), 1):
         found = _VPFIT_ION.match(line.partition("!")[0])
@@ -100,9 +105,11 @@ def _read_vpfit(path: Path, *, is_output: bool) -> list[Cloud]:
     defined = {(place, label) for _, values, _ in entries for place, (_, label) in enumerate(values) if label.islower()}
     clouds = []
     for ion, values, errors in entries:
-        z, b, logn = (
+        z_rule, b_rule, logn_rule = (
             "" if not label else label.lower() if (place, label.lower()) in defined else FIXED
             for place, (_, label) in enumerate(values)
         )
-        clouds.append(Cloud(ion, values[0][0], values[1][0], values[2][0], (z, b, logn), "", "", *errors))
+        clouds.append(
+            Cloud(ion, values[0][0], values[1][0], values[2][0], (z_rule, b_rule, logn_rule), "", "", *errors)
+        )
     return clouds

@@ -12,7 +12,7 @@ import numpy as np
 from hpcvp import flags
 from hpcvp.errors import InputError
 from hpcvp.physics.atomic import C_KMS, UNKNOWN
-from hpcvp.store.catalogue import Catalogue, as_astropy
+from hpcvp.store.catalogue import Catalogue, as_astropy, from_columns
 from hpcvp.store.delimited import inert, write_csv
 from hpcvp.store.schema import unit_of
 
@@ -25,8 +25,8 @@ def _blocks(result: Catalogue, table: str) -> Iterator[np.ndarray]:
         if "system" in (rows.dtype.names or ()):
             first, last = (rows["system"][0], rows["system"][-1]) if len(rows) else (0, -1)
             owners = result["systems"].fields(["id", "sightline"])[first : last + 1][rows["system"] - first]
-            parts = {name: part[name] for part in (owners, rows) for name in part.dtype.names}
-            rows = np.rec.fromarrays(list(parts.values()), names=list(parts))
+            parts = {name: part[name] for part in (owners, rows) for name in part.dtype.names or ()}
+            rows = from_columns(np.dtype([(name, values.dtype) for name, values in parts.items()]), [parts])
         yield rows
 
 
@@ -104,7 +104,8 @@ def _regions(result: Catalogue) -> Iterator[str]:
     for segment in result["segments"][:]:
         pixels = result["pixels"][segment["first_pixel"] : segment["first_pixel"] + segment["pixels"]]
         source = re.sub(r"[\s!]", "_", sources[names[segment["system"]]][segment["file"]])
-        yield f"{source}    1  {pixels['wavelength'][0]:.3f}  {pixels['wavelength'][-1]:.3f}  vfwhm={C_KMS / np.median(pixels['resolution']):.3f}"
+        low, high = pixels["wavelength"][[0, -1]]
+        yield f"{source}    1  {low:.3f}  {high:.3f}  vfwhm={C_KMS / np.median(pixels['resolution']):.3f}"
 
 
 WRITERS = {".csv": to_csv, ".ecsv": to_ecsv, ".fits": to_fits, ".13": to_fort13, ".f13": to_fort13}

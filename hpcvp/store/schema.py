@@ -84,13 +84,40 @@ def fit_tables(name_bytes: int, source_bytes: int) -> dict[str, np.dtype]:
         ],
         "components": [*_COMPONENTS, *_measured("b_turb temperature"), *_floats("strength penalty wavelength")],
         "totals": [system, ("ion", _ION), ("n_components", "i4"), *_measured("logn"), ("flags", "i4")],
-        "lines": [system, line, ("ion", _ION), *_floats("wavelength f gamma mass q"), *_measured("ew_rest logn_aod"), ("flags", "i4")],
-        "segments": [system, ("file", "i4"), ("first_pixel", "i8"), ("pixels", "i4"), *_measured("shift zero"), *_floats("offset noise_pixel noise_line")],
-        "pixels": [("wavelength", "f8"), *[(name, "f4") for name in ("flux", "error", "model", "resolution", "width")], ("continuum", "f8")],
-        "generations": [system, ("generation", "i4"), ("move", "S12"), ("n_components", "i4"), ("n_interlopers", "i4"), ("k", "i4"), *_floats("chi2 criterion"), *_measured("dalpha")],
+        "lines": [
+            system,
+            line,
+            ("ion", _ION),
+            *_floats("wavelength f gamma mass q"),
+            *_measured("ew_rest logn_aod"),
+            ("flags", "i4"),
+        ],
+        "segments": [
+            system,
+            ("file", "i4"),
+            ("first_pixel", "i8"),
+            ("pixels", "i4"),
+            *_measured("shift zero"),
+            *_floats("offset noise_pixel noise_line"),
+        ],
+        "pixels": [
+            ("wavelength", "f8"),
+            *[(name, "f4") for name in ("flux", "error", "model", "resolution", "width")],
+            ("continuum", "f8"),
+        ],
+        "generations": [
+            system,
+            ("generation", "i4"),
+            ("move", "S12"),
+            ("n_components", "i4"),
+            ("n_interlopers", "i4"),
+            ("k", "i4"),
+            *_floats("chi2 criterion"),
+            *_measured("dalpha"),
+        ],
         "path": [("sightline", name), ("ion", _ION), *_floats("z_min z_max ew_limit")],
         "injections": [("sightline", name), ("ion", _ION), *_floats("z ew_rest ew_limit"), ("recovered", "?")],
-    }  # fmt: skip
+    }
     return {table: np.dtype(columns) for table, columns in tables.items()}
 
 

@@ -27,7 +27,10 @@ Path(sys.argv[2]).mkdir(parents=True, exist_ok=True)
 WORK = Path(tempfile.mkdtemp(dir=sys.argv[2]))
 IONS, INSTRUMENT, SEED = atomic_table().ions, Instrument(), int(time.time())
 # Peak memory comes from a small parent of its own: a child inherits the high-water mark of whatever forks it.
-MEMORY = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); print(resource.getrusage(-1).ru_maxrss)"
+MEMORY = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], "
+    "check=True); print(resource.getrusage(-1).ru_maxrss)"
+)
 
 
 def timed(*arguments, ranks=1, **environment):
@@ -140,11 +143,13 @@ def bulk():
     for name in ("cat.csv", "cat.fits"):
         print(f"export {count:,} rows to {name}: {timed('export', WORK / 'cat.h5', WORK / name)[0]:.2f} s")
     print(
-        f"evaluate {count:,} rows: {timed('evaluate', WORK / 'cat.h5', '--against', WORK / 'set', '--out', WORK / 'report')[0]:.2f} s"
+        f"evaluate {count:,} rows: "
+        f"{timed('evaluate', WORK / 'cat.h5', '--against', WORK / 'set', '--out', WORK / 'report')[0]:.2f} "
+        "s"
     )
     for method in ("network", "fit", "posterior"):
         shard = WORK / "set/shard-0000000.h5"
-        spent = seconds_of(lambda: hpcvp.predict(shard, WORK / "cat.h5", method=method, overwrite=True), 1)  # noqa: B023
+        spent = seconds_of(lambda: hpcvp.predict(shard, WORK / "cat.h5", method=method, overwrite=True), 1)
         print(f"Python, predict {method}: {len(open_doublets(shard)) / spent:,.0f}/s")
 
 
@@ -157,7 +162,8 @@ def scale():
             timed("predict", WORK / "set", "--out", WORK / "cat.h5", "--overwrite", ranks=2),
         )
         print(
-            f"{count:,}: generate {count / made[0]:,.0f}/s, {made[1]:.0f} MB; predict {count / done[0]:,.0f}/s, {done[1]:.0f} MB"
+            f"{count:,}: generate {count / made[0]:,.0f}/s, {made[1]:.0f} MB; predict "
+            f"{count / done[0]:,.0f}/s, {done[1]:.0f} MB"
         )
     shutil.rmtree(WORK / "set")
 
@@ -174,11 +180,12 @@ def spectra():
             [[2 * np.exp(each.stretch.position[:225] / C_KMS), each.flux[:225], each.error[:225]] for each in seen]
         ).transpose(1, 0, 2)
         spectrum = hpcvp.Spectrum.from_arrays(*arrays.reshape(3, -1), 45000)
-        ours.append(seconds_of(lambda: hpcvp.fit_spectrum(spectrum, z=1.0), 1))  # noqa: B023
+        ours.append(seconds_of(lambda: hpcvp.fit_spectrum(spectrum, z=1.0), 1))
         cases.append((*arrays, clouds[:, [0, 1, 3, 4]]))
     theirs = voigtfit(lines, *map(np.array, zip(*cases, strict=True)), 240)
     print(
-        f"8 clouds, MgII + FeII, median: from nothing {np.median(ours):.3f} s; VoigtFit from the truth {np.median(theirs):.3f} s"
+        f"8 clouds, MgII + FeII, median: from nothing {np.median(ours):.3f} s; "
+        f"VoigtFit from the truth {np.median(theirs):.3f} s"
     )
 
     recipe = load_recipe()
@@ -194,9 +201,10 @@ def spectra():
             )
         )
         print(
-            f"read and normalise {pixels:,} pixels: {seconds_of(lambda: normalise(hpcvp.read_spectrum(paths[0]))):.3f} s"
-        )  # noqa: B023
-    each = [seconds_of(lambda: hpcvp.fit_spectrum(hpcvp.read_spectrum(path)), 1) for path in paths[:11]]  # noqa: B023
+            f"read and normalise {pixels:,} pixels: "
+            f"{seconds_of(lambda: normalise(hpcvp.read_spectrum(paths[0]))):.3f} s"
+        )
+    each = [seconds_of(lambda: hpcvp.fit_spectrum(hpcvp.read_spectrum(path)), 1) for path in paths[:11]]
     print(f"read, search and fit 200,000 pixels, Python: median {np.median(each):.2f} s")
     on_one_and_two_ranks("fit 200,000 pixels", len(paths), 0, "fit", *paths, "--out", WORK / "long.h5")
     on_one_and_two_ranks("plot", 24, 0, "plot", WORK / "long.h5", "--limit", 24, "--out", WORK / "figures")
@@ -250,7 +258,8 @@ def train():
     timed("generate", WORK / "set", "--count", 150_000, "--overwrite")
     for ranks in (1, 2):
         (WORK / "steps.toml").write_text(
-            f"[training]\nepochs = 3\nbatch_size = {1024 * ranks}\n[tune]\nkernels = [4]\nfilters = [8, 16]\ndense = [64]\n"
+            f"[training]\nepochs = 3\nbatch_size = {1024 * ranks}\n[tune]\nkernels "
+            "= [4]\nfilters = [8, 16]\ndense = [64]\n"
         )
         timed(
             "train", WORK / "set", "--recipe", WORK / "steps.toml", "--out", WORK / "model", "--overwrite", ranks=ranks
@@ -258,7 +267,8 @@ def train():
         seconds = json.loads((WORK / "model/hpcvp.json").read_text())["history"][-1]["seconds"]
         print(f"{ranks} rank(s): {1e3 * seconds / (0.98 * len(open_doublets(WORK / 'set')) // (1024 * ranks)):.1f} ms")
     print(
-        f"tune, 6 trials of 280 doublets: {timed('tune', WORK / 'tiny', '--recipe', WORK / 'steps.toml', '--out', WORK / 'grid')[0]:.0f} s"
+        "tune, 6 trials of 280 doublets: "
+        f"{timed('tune', WORK / 'tiny', '--recipe', WORK / 'steps.toml', '--out', WORK / 'grid')[0]:.0f} s"
     )
 
 

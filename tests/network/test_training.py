@@ -73,7 +73,10 @@ def test_the_papers_network_is_table_1_and_stops_by_its_rule(tmp_path):
 
 
 def test_tune_ranks_its_grid_and_a_rerun_skips_finished_trials(doublets, tmp_path):
-    text = "[network]\ndense = [16]\n[training]\nepochs = 2\nbatch_size = 256\n[tune]\nkernels = [4]\nfilters = [1, 8]\ndense = [2, 16, 24]\n"
+    text = (
+        "[network]\ndense = [16]\n[training]\nepochs = 2\nbatch_size = 256\n[tune]\n"
+        "kernels = [4]\nfilters = [1, 8]\ndense = [2, 16, 24]\n"
+    )
     options = ("tune", doublets, *recipe(tmp_path, text), "--out", tmp_path / "grid")
     with subprocess.Popen(command(*options), stderr=subprocess.DEVNULL) as job:
         assert wait_until(lambda: any(tmp_path.glob("grid.partial/*/*.json")), 120)

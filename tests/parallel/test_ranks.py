@@ -63,7 +63,8 @@ def test_tasks_that_are_each_rank_0_of_1_are_refused_with_the_fix(tmp_path):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_an_exception_on_one_rank_ends_the_job(tmp_path, rank):
     (tmp_path / "faulty.py").write_text(
-        "from hpcvp.cli.main import main\nfrom hpcvp.parallel.team import launched_as\nfrom hpcvp.simulate import doublets\n"
+        "from hpcvp.cli.main import main\nfrom hpcvp.parallel.team import "
+        "launched_as\nfrom hpcvp.simulate import doublets\n"
         f"if launched_as()[0] == {rank}:\n    doublets.latin_hypercube = lambda *_: 1 / 0\n"
         "else:\n    import time\n    doublets.latin_hypercube = lambda *_: time.sleep(600)\nmain()\n"
     )

@@ -57,13 +57,34 @@ SAVED = {
     "cgs": lambda folder: save(folder / "q.txt.gz", (WAVE, 1e-17 * FLUX, 1e-17 * ERROR)),
     "orders": lambda folder: save(folder / "q.txt", [np.r_[array[700:], array[:700]] for array in (WAVE, FLUX, ERROR)]),
     "pair": pair,
-    "popler": lambda folder: image(folder / "q.fits", [FLUX, 9 * ERROR, ERROR, *np.ones((6, len(WAVE)))], **LOG_SCALE, **{"DC-FLAG": 1}),
-    "variance": lambda folder: fits_table(folder / "q.fits.gz", {"Lambda": WAVE * units.AA.to("um") * units.um, "Flux": FLUX, "VAR": ERROR**2}),
-    "phase 3 in air": lambda folder: fits_table(folder / "q.fits", {"WAVE": [AIR / 10] * units.nm, "FLUX_REDUCED": [FLUX], "ERR": [ERROR], "QUAL": [np.zeros(len(WAVE), "u4")]}, TUCD1="em.wl;obs.atmos"),
-    "topocentric": lambda folder: fits_table(folder / "q.fits", {"WAVE": WAVE / (1 + 20 / C), "FLUX": FLUX, "ERR": ERROR}, {"SPECSYS": "TOPOCENT", "HIERARCH ESO QC VRAD BARYCOR": 20.0}),
-    "sdss": lambda folder: fits_table(folder / "q.fits", {"flux": FLUX, "loglam": np.log10(WAVE), "ivar": ERROR**-2, "and_mask": np.full(len(WAVE), 4), "wdisp": np.full(len(WAVE), C / 45000 / 2.3548 / 69.03)}),
+    "popler": lambda folder: image(
+        folder / "q.fits", [FLUX, 9 * ERROR, ERROR, *np.ones((6, len(WAVE)))], **LOG_SCALE, **{"DC-FLAG": 1}
+    ),
+    "variance": lambda folder: fits_table(
+        folder / "q.fits.gz", {"Lambda": WAVE * units.AA.to("um") * units.um, "Flux": FLUX, "VAR": ERROR**2}
+    ),
+    "phase 3 in air": lambda folder: fits_table(
+        folder / "q.fits",
+        {"WAVE": [AIR / 10] * units.nm, "FLUX_REDUCED": [FLUX], "ERR": [ERROR], "QUAL": [np.zeros(len(WAVE), "u4")]},
+        TUCD1="em.wl;obs.atmos",
+    ),
+    "topocentric": lambda folder: fits_table(
+        folder / "q.fits",
+        {"WAVE": WAVE / (1 + 20 / C), "FLUX": FLUX, "ERR": ERROR},
+        {"SPECSYS": "TOPOCENT", "HIERARCH ESO QC VRAD BARYCOR": 20.0},
+    ),
+    "sdss": lambda folder: fits_table(
+        folder / "q.fits",
+        {
+            "flux": FLUX,
+            "loglam": np.log10(WAVE),
+            "ivar": ERROR**-2,
+            "and_mask": np.full(len(WAVE), 4),
+            "wdisp": np.full(len(WAVE), C / 45000 / 2.3548 / 69.03),
+        },
+    ),
     "desi": desi,
-}  # fmt: skip
+}
 
 
 def cloud(read):

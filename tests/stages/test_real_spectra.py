@@ -47,10 +47,33 @@ def test_an_sdss_absorber_gives_its_width_and_no_b(spectra):
 @pytest.mark.parametrize(
     ("name", "resolution", "published"),
     [
-        ("hires", 55600, {(0.729, "MgII"): 13.10, (0.729, "FeII"): 12.78, (1.048, "MgII"): 13.20, (1.048, "FeII"): 12.70, (1.343, "FeII"): 12.62, (0.5764, "MgI"): 12.12}),
-        ("uves", 60000, {(0.729, "MgII"): 13.13, (0.729, "FeII"): 12.75, (1.048, "MgII"): 13.20, (1.048, "FeII"): 12.74, (1.343, "MgII"): 13.28, (1.343, "FeII"): 12.58, (0.5764, "MgI"): 12.11}),
+        (
+            "hires",
+            55600,
+            {
+                (0.729, "MgII"): 13.10,
+                (0.729, "FeII"): 12.78,
+                (1.048, "MgII"): 13.20,
+                (1.048, "FeII"): 12.70,
+                (1.343, "FeII"): 12.62,
+                (0.5764, "MgI"): 12.12,
+            },
+        ),
+        (
+            "uves",
+            60000,
+            {
+                (0.729, "MgII"): 13.13,
+                (0.729, "FeII"): 12.75,
+                (1.048, "MgII"): 13.20,
+                (1.048, "FeII"): 12.74,
+                (1.343, "MgII"): 13.28,
+                (1.343, "FeII"): 12.58,
+                (0.5764, "MgI"): 12.11,
+            },
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_blind_search_of_pg0117_finds_its_absorbers_and_their_published_totals(spectra, name, resolution, published):
     # HIRES's MgII at z = 1.343 is not listed: docs/validation.md tells how it differs.
     tables = hpcvp.fit_spectrum(hpcvp.read_spectrum(spectra / f"pg0117/{name}.txt.gz", resolution), z_qso=1.49)

@@ -30,7 +30,7 @@ def read_popler(hdu: Any, path: Path) -> Raw:
     data = hdu.data
     error = np.where(data[_POPLER_STATUS] == 1, as_sigma(data[_POPLER_FLUCTUATION], "error"), 0)
     wavelength, facts = _wavelengths(hdu.header, data.shape[1], path)
-    facts = {"unit": "angstrom", "air": False, "frame": "heliocentric"} | described(hdu.header) | facts
+    facts = {"unit": "angstrom", "air": False, "frame": "heliocentric", **described(hdu.header), **facts}
     return Raw(wavelength, data[_POPLER_FLUX].astype(float), error, "UVES_popler", **facts)
 
 
@@ -52,7 +52,7 @@ def read_image(hdus: Any, image: Any, path: Path) -> Raw:
         )
     if "wavelength" in others:
         wavelength = others["wavelength"].data.ravel().astype(float)
-        facts = {"unit": unit_named(str(others["wavelength"].header.get("BUNIT", "")))}
+        facts: dict[str, Any] = {"unit": unit_named(str(others["wavelength"].header.get("BUNIT", "")))}
     else:
         wavelength, facts = _wavelengths(image.header, len(flux), path)
     layout = f"FITS image, with errors from {partner.name}" if partner else "FITS image"

@@ -42,8 +42,10 @@ _NAMES = {
     "wavelength": "wavelength wave wavel wav lambda lam wl λ wavelen wavelengths optwave spectralaxis loglam logwave w",
     "flux": "flux fluxreduced flam flambda fl fx fluxdensity normflux fluxnorm nflux normalisedflux normalizedflux "
     "optflam optcounts intensity spec f counts",
-    "error": "error err errflux fluxerr fluxerror errorflux sigma sig σ uncertainty unc fluxunc fluxuncertainty errreduced "
-    "noise er eflux dflux ferr errors errs sigflux fluxsig fluxsigma sigmaflux std stdev stddev staterr flamerr optflamsig "
+    "error": "error err errflux fluxerr fluxerror errorflux sigma sig σ uncertainty "
+    "unc fluxunc fluxuncertainty errreduced "
+    "noise er eflux dflux ferr errors errs sigflux fluxsig fluxsigma sigmaflux "
+    "std stdev stddev staterr flamerr optflamsig "
     "optcountssig normerr errnorm normerror errornorm normalisederror normalizederror e",
     "var": "var variance fluxvar varflux fluxvariance",
     "ivar": "ivar invvar inversevariance fluxivar ivarflux",
