@@ -167,15 +167,17 @@ def decomposition():
 
 
 def alpha():
-    """Δα/α = 5e-6 in absorbers of four clouds at S/N 80."""
+    """Δα/α = 5e-6 in 20 realisations each of 20 absorbers of four clouds, at S/N 80."""
     pulls = []
     for number in range(400):
         rng = np.random.default_rng([SEED, 2, number])
-        clouds = draw_clouds(IONS, rng, count=4)
+        clouds = draw_clouds(IONS, np.random.default_rng([SEED, 3, number // 20]), count=4)
         observations, _ = observe_complex(clouds, IONS, LINES, Instrument(), 80, rng, alpha_ppm=5.0)
         system = solved(observations, clouds, "network", alpha=True)[0].system
         pulls.append(((system["dalpha"] - 5e-6) / system["dalpha_err"], system["dalpha_err"]))
     pulls, errors = np.transpose(pulls)
+    print(f"each absorber's mean {pulls.reshape(20, 20).mean(axis=1).round(1)}")
+    print(f"each absorber's scatter {pulls.reshape(20, 20).std(axis=1, ddof=1).round(1)}")
     print(
         f"(Δα/α − truth)/error: mean {pulls.mean():+.3f}, scatter {pulls.std():.3f}; "
         f"median error {np.median(errors):.2e}"

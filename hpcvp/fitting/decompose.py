@@ -22,6 +22,11 @@ _ION_EVIDENCE = 4.0
 _INTERLOPER_MARGIN, _OWNERSHIP_MARGIN = 8.0, 2.0
 # Companions do not absorb where the lead ion plainly does not. A cloud like that is an interloper.
 _ORPHAN_LEAD, _ORPHAN_RATIO, _ORPHAN_PENALTY = 16.0, 8.0, 40.0
+# Noise can dress a lone cloud as two in many ways, and the bare criterion falls for it in 3% of cases.
+_SPLIT_MARGIN = 6.0
+# No parameter costs less than the first of these, and no cloud more than the second.
+_LEAST_PENALTY, _MOST_PENALTY = 2.0, 45.0
+_FEW_CLOUDS = 12
 _MOST_REPEATS = 3
 _LEAST_GAIN = 0.05
 _MOST_NEIGHBOURS = 5
@@ -60,10 +65,21 @@ def parameter_counts(engine: Engine, model: Model) -> tuple[np.ndarray, np.ndarr
     return 2 + np.maximum(counted.sum(axis=1), 1) + engine.has_temperature(model.clouds, counted), counted
 
 
-def _margin(model: Model, move: Move) -> float:
-    """By how much a child must beat its parent."""
-    more = int(np.count_nonzero(move.new[:, -1] > ABSENT) - np.count_nonzero(~model.is_metal[list(move.old)]))
-    return more * (_OWNERSHIP_MARGIN if len(move.new) == len(move.old) else _INTERLOPER_MARGIN)
+def _neighbours(footprints: np.ndarray, pixels: np.ndarray, besides: list[int]) -> np.ndarray:
+    """The clouds whose ``footprints`` lie most under a mask of ``pixels``."""
+    covered = np.concatenate([[0], np.cumsum(pixels)])[footprints]
+    overlap = np.diff(covered).sum(axis=(1, 2)) / np.maximum(np.diff(footprints).sum(axis=(1, 2)), 1)
+    overlap[besides] = 0
+    return np.argsort(-overlap, kind="stable")[: min(_MOST_NEIGHBOURS, int(np.count_nonzero(overlap)))]
+
+
+def _margin(model: Model, move: Move, neighbours: int) -> float:
+    """By how much a child must beat its parent. The reverse change gets the same as a bonus."""
+    loose = int(np.count_nonzero(move.new[:, -1] > ABSENT) - np.count_nonzero(~model.is_metal[list(move.old)]))
+    if loose:
+        return loose * (_OWNERSHIP_MARGIN if len(move.new) == len(move.old) else _INTERLOPER_MARGIN)
+    is_alone = neighbours + min(len(move.new), len(move.old)) <= 1
+    return _SPLIT_MARGIN * is_alone * float(np.sign(len(move.new) - len(move.old)))
 
 
 class Decomposition:
@@ -81,12 +97,15 @@ class Decomposition:
         k, counted = parameter_counts(self._engine, model)
         chi2, strength = model.chi2 + model.evidence[~counted].sum(), (model.strength * counted).sum(axis=1)
         lead, companion = model.evidence[:, 0], model.evidence[:, 1:-1].max(axis=1, initial=0)
-        if (orphans := (lead < _ORPHAN_LEAD) & (companion > _ORPHAN_RATIO * np.maximum(lead, 2))).any():
+        if (orphans := (lead < _ORPHAN_LEAD) & (companion > _ORPHAN_RATIO * np.maximum(lead, 1))).any():
             chi2 += _ORPHAN_PENALTY * self._engine.lead_is_visible(model.clouds[orphans, V]).sum()
         return criterion_value(self._criterion, chi2, k, strength, int(np.count_nonzero(self._engine.weight)))
 
     def run(self, clouds: np.ndarray, *, grow: bool = True) -> Model:
-        """The best model reached from these first ``clouds``. Without ``grow``, they are only fitted and pruned."""
+        """The best model reached from these first ``clouds``. Without ``grow``, they are only fitted,
+        and pruned by the bare criterion.
+        """
+        self._is_growing = grow
         with self._engine.preferring_thin():
             model, finished = self._evolve(clouds, grow)
             model = self._without_faint_ions(model)
@@ -164,49 +183,33 @@ class Decomposition:
         engine, old = self._engine, list(move.old)
         changed = np.concatenate([model.clouds[old], move.new])
         core = engine.footprint(changed)
-        covered = np.concatenate([[0], np.cumsum(core)])[footprints]
-        overlap = (covered[..., 1] - covered[..., 0]).sum(axis=1) / np.maximum(
-            (footprints[..., 1] - footprints[..., 0]).sum(axis=1), 1
-        )
-        overlap[old] = 0
-        neighbours = np.argsort(-overlap, kind="stable")[: min(_MOST_NEIGHBOURS, np.count_nonzero(overlap))]
+        neighbours = _neighbours(footprints, core, old)
+        margin = _margin(model, move, len(neighbours)) if self._is_growing else 0.0
+        # Among few clouds Δα/α can stand in for a missing one, so a trial must be free to take it back.
+        is_whole = engine.alpha and len(model.clouds) <= _FEW_CLOUDS
+        neighbours = np.delete(np.arange(len(model.clouds)), old) if is_whole else neighbours
+        is_whole |= move.kind == "remove" and changed[0, B] > _BROAD_SHARE * (engine.reach[1] - engine.reach[0]) / 2
         still = np.ones(len(model.clouds), bool)
         still[old], still[neighbours] = False, False
         moving = np.concatenate([model.clouds[neighbours], move.new])
         trial, held = Model(model.head, np.concatenate([model.clouds[still], moving])), int(still.sum())
 
-        is_broad = move.kind == "remove" and changed[0, B] > _BROAD_SHARE * (engine.reach[1] - engine.reach[0]) / 2
-        pixels = (
-            np.ones(engine.pixels, bool) if is_broad else engine.footprint(np.concatenate([changed, moving]), margin=3)
-        )
+        pixels = engine.footprint(np.concatenate([changed, moving]), margin=3) | is_whole
         free = engine.free_parameters(trial.clouds)
         free[:held] = False
-        problem, n = engine.problem(trial, free, engine.spans(pixels), calibrate=is_broad)
-        elsewhere = squares.sum() - squares[pixels].sum()
-        # No cloud costs less than 5, and none saves more than 45.
-        target = (
-            model.chi2
-            - elsewhere
-            - (
-                5
-                if len(move.new) > len(old)
-                else -45
-                if len(move.new) < len(old)
-                else {"heat": 2, "disown": -45}.get(move.kind, -12)
-            )
-        )
+        problem, n = engine.problem(trial, free, engine.spans(pixels), calibrate=is_whole)
+        elsewhere = squares[~pixels].sum()
+        least_gain = _LEAST_PENALTY if len(move.new) > len(old) or move.kind == "heat" else -_MOST_PENALTY
+        target = model.chi2 - elsewhere - least_gain - max(margin, 0)
         trial = engine.solve(trial, problem, n, _TRIAL._replace(target=target))
         gain = -np.inf
         if trial.chi2 < target:
-            strength, evidence = engine.strengths(trial, held)
-            merged = (
-                np.concatenate([model.strength[still], strength]),
-                np.concatenate([model.evidence[still], evidence]),
-            )
+            kept = np.array([model.strength[still], model.evidence[still]])
+            strength, evidence = np.concatenate([kept, engine.strengths(trial, held)], axis=1)
             gain = (
                 parent
-                - self.score(Model(trial.head, trial.clouds, trial.chi2 + elsewhere, *merged))
-                - _margin(model, move)
+                - margin
+                - self.score(Model(trial.head, trial.clouds, trial.chi2 + elsewhere, strength, evidence))
             )
             if gain > 0 and abs(trial.clouds[held:, :THERMAL] - moving[:, :THERMAL]).max(initial=0) > engine.sigma:
                 # A cloud has left the pixels that were fitted, so judge the child on all of them.

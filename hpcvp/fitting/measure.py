@@ -229,7 +229,10 @@ def _total(engine: Engine, model: Model, ion: int, covariance: np.ndarray, compo
     )
     shares = columns / columns.sum()
     bits = flags.LOWER_LIMIT * any(row["flags"] & flags.LOWER_LIMIT for row in components if row["ion"] == name)
-    error = np.sqrt(max(shares @ covariance[np.ix_(places, places)] @ shares, 0))
+    # Clouds with only a limit add nothing to the sum, but each may hold a third of its 3σ limit.
+    limits = [row["logn"] for row in components if row["ion"] == name and row["flags"] & flags.UPPER_LIMIT]
+    unseen = np.sum((10 ** np.array(limits) / (3 * np.log(10) * columns.sum())) ** 2)
+    error = np.sqrt(max(shares @ covariance[np.ix_(places, places)] @ shares, 0) + unseen)
     return {"ion": name, "n_components": len(clouds), "logn": np.log10(columns.sum()), "logn_err": error, "flags": bits}
 
 

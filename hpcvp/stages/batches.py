@@ -18,7 +18,7 @@ _LABELS = ("truth/v", "truth/logn", "truth/b")
 _BLOCK_ROWS = 2048
 # Blocks are shuffled together this many at a time.
 _MIXED_BLOCKS = 8
-_LEAST_ROWS = 32
+_LEAST_ROWS, _LEAST_HELD = 32, 8
 # A rank's part of a batch is never smaller: batch statistics need it. More ranks then mean a larger batch.
 _LEAST_BATCH = 16
 _SAMPLE_ROWS = 200_000
@@ -63,7 +63,7 @@ class BatchStream:
         self.encode = Encoder(recipe, data.velocity)
         self._rows = max(1, min(_BLOCK_ROWS, len(data) // 200))
         blocks = np.random.default_rng(recipe.training.seed).permutation(len(data) // self._rows)
-        held = max(1, round(recipe.training.validation * len(blocks)))
+        held = max(-(-_LEAST_HELD // self._rows), round(recipe.training.validation * len(blocks)))
         self._held, rest = blocks[:held][team.rank :: team.size], blocks[held:]
         # With more ranks than blocks, some ranks repeat another's.
         self._blocks = np.resize(rest, max(len(rest) // team.size, 2) * team.size)[team.rank :: team.size]

@@ -18,7 +18,8 @@ from hpcvp.stages.sightline import Prepared
 
 # Several go in at once, but so sparsely that they neither meet nor make the spectrum look crowded.
 _KMS_EACH, _APART_KMS = 25_000.0, 3000.0
-# Half are made up to this many dex thinner, so that the weak end, where completeness falls, is well sampled.
+# Half of the single clouds are made up to this many dex thinner, to reach the limit of the best spectra. Real
+# absorbers that weak are single too, and a thinned complex would be harder to find than they are.
 _THINNER_DEX = 1.3
 
 
@@ -40,7 +41,7 @@ def inject_doublets(prepared: Prepared, spectra: Sequence[Spectrum], count: int,
                     continue
                 clouds = draw_clouds(ions, rng)
                 clouds[:, V] += place
-                clouds[:, COLUMN:] -= max(rng.uniform(-_THINNER_DEX, _THINNER_DEX), 0)
+                clouds[:, COLUMN:] -= max(rng.uniform(-_THINNER_DEX, _THINNER_DEX), 0) * (len(clouds) == 1)
                 batch.append((step, clouds))
             waiting, all_clouds = later, np.concatenate([clouds for _, clouds in batch])
             changed = [

@@ -1,33 +1,37 @@
 import emcee
 import h5py
+import numba
 import numpy as np
 
 import hpcvp
-from hpcvp.physics.forward import transmission
+from hpcvp.physics.forward import render_all
 from hpcvp.physics.scene import doublet_scene, pack
 from tests.helpers import LINES, VELOCITY, table, write_set
 
 LABELS, LOW, HIGH = ("v", "logn", "b"), np.array([-5, 11.1, 1]), np.array([5, 14.3, 10])
 
 
+@numba.njit
+def log_posterior(points, scene, theta, flux, error):
+    values = np.full(len(points), -np.inf)
+    for number in range(len(points)):
+        theta[-4], theta[-1], theta[-3] = points[number, 0], points[number, 1], points[number, 2]
+        if -5 < theta[-4] < 5 and 11.1 < theta[-1] < 14.3 and 1 < theta[-3] < 10:
+            render_all(scene, theta, 2e-5)
+            values[number] = 0
+            for pixel in range(len(flux)):
+                values[number] -= 0.5 * ((flux[pixel] - 1 + scene.depth[pixel]) / error[pixel]) ** 2
+    return values
+
+
 def long_chain(flux, error, truth, seed):
     scene = doublet_scene(LINES["MgII"], VELOCITY, 45000, max_clouds=1)
-    theta = pack(scene, np.zeros(4))
-
-    def log_posterior(points):
-        values = np.full(len(points), -np.inf)
-        for number in np.flatnonzero(((points > LOW) & (points < HIGH)).all(axis=1)):
-            theta[[-4, -1, -3]] = points[number]
-            residual = (flux - transmission(scene, theta)) / error
-            values[number] = -0.5 * residual @ residual
-        return values
-
-    sampler = emcee.EnsembleSampler(96, 3, log_posterior, vectorize=True)
+    arguments = scene, pack(scene, np.zeros(4)), flux, error
+    sampler = emcee.EnsembleSampler(400, 3, log_posterior, args=arguments, vectorize=True)
     sampler.random_state = np.random.RandomState(seed).get_state()
-    sampler.run_mcmc(
-        np.clip(truth + np.random.default_rng(seed).normal(0, 0.02, (96, 3)), LOW + 1e-3, HIGH - 1e-3), 1000
-    )
-    return sampler.get_chain(discard=250, flat=True)
+    start = truth + np.random.default_rng(seed).normal(0, 0.02, (400, 3))
+    sampler.run_mcmc(np.clip(start, LOW + 1e-3, HIGH - 1e-3), 500)
+    return sampler.get_chain(discard=200, flat=True)
 
 
 def test_percentiles_of_50_hard_cases_agree_with_emcee(doublets, tmp_path):

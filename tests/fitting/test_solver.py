@@ -56,7 +56,7 @@ def test_every_derivative_matches_finite_differences():
     )
     normal = jacobian @ jacobian.T + np.diag(priors)
     scale = np.sqrt(normal.diagonal())
-    assert n == 26
+    assert n == 27
     assert abs((analytic - np.tril(normal)) / np.outer(scale, scale)).max() < 3e-3
     assert abs((gradient[:n] - jacobian @ residual + 0.02 * priors) / scale).max() < 3e-3 * np.linalg.norm(residual)
 
