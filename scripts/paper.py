@@ -1,6 +1,6 @@
 """Redo the simulated results of Stemock et al. with their network and with ours.
 
-    python scripts/paper.py OUT_DIR      (about 15 minutes on one core, mostly training; a rerun resumes)
+    python scripts/paper.py OUT_DIR      (about a quarter of an hour on one core, mostly training; a rerun resumes)
 
 Writes the figures, and results.md with the numbers that docs/paper.md quotes.
 """
@@ -51,7 +51,7 @@ def residual_figure(file, cases):
     for row, (name, estimator, options) in zip(axes, cases, strict=True):
         paired = measured(name, estimator, **options)
         residual_bands(row, paired)
-        row[1].set_title(f"{estimator}, {name}", fontsize=10)
+        row[1].set_title(f"{estimator}, {name}".replace("S N", "S/N"), fontsize=10)
         for each, reach in zip(row, (1.2, 0.8, 2.2), strict=True):
             each.set_ylim(-reach, reach)
         found = [label_metrics(paired, label) for label in LABELS]
@@ -144,7 +144,7 @@ hpcvp.train(training_set, OUT / "model")
 curve_of_growth()
 completeness(training_set)
 residual_figure("residuals.png", [("the prior", estimator, {}) for estimator in ESTIMATORS])
-residual_figure("noise.png", [(f"S N {snr}", THEIRS, {"snr": (snr, snr)}) for snr in (10.0, 50.0, 90.0)])
+residual_figure("noise.png", [(f"S N {snr}", THEIRS, {"snr": (snr, snr)}) for snr in (10, 50, 90)])
 residual_figure("resolution.png", [(f"R {power}", THEIRS, {"resolution": power}) for power in (40000, 50000)])
 ellipses()
 report = "\n".join([hpcvp.info(OUT / "model"), "", *TABLE, ""]).replace("S N", "S/N")

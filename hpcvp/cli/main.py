@@ -27,6 +27,7 @@ def main() -> None:
         os.environ.setdefault(name, "1")
     # Imports make a million objects that never die, and the collector would keep walking through them.
     gc.set_threshold(100_000, 50, 50)
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a job's locale may lack Å and ±
     log = logging.getLogger("hpcvp")
     log.addHandler(_Messages())
     log.setLevel(logging.INFO)

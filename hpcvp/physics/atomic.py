@@ -142,7 +142,9 @@ def _read_table(path: Path, known: dict[str, Transition]) -> list[Transition]:
     rows = read_rows(path, _COLUMNS, ("ion", "wavelength"))
     for row in sorted(rows, key=lambda row: (row.number("fraction") or 1) < 1):  # whole lines first
         ion = row.text("ion").replace(" ", "")
-        like = known.get(ion.lower())
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9*+]{0,9}", ion):
+            raise InputError(f"{row.where}: '{ion}' is no ion; name it in up to ten letters, as in NaI")
+        like = known.get(ion.lower()) or next((line for line in lines if line.ion.lower() == ion.lower()), None)
         ion, wavelength, fraction = like.ion if like else ion, _positive(row, "wavelength"), row.number("fraction") or 1
         if fraction == 1:
             mass = like.mass if like and row.number("mass") is None else _positive(row, "mass")

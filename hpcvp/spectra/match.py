@@ -26,7 +26,7 @@ _SATURATION_KMS = 7.0
 _LOOKALIKES = 0.12
 # The likelihood of a peak that does not match, for a true doublet, relative to an unrelated line.
 _BLEND = 0.3
-_NOISE_OCCAM = 1.5
+_NOISE_OCCAM, _BESIDE_ANOTHER = 1.5, 2.0
 _SUPPORT, _SUPPORT_SIGMAS = 2.5, 4.0
 
 
@@ -92,25 +92,26 @@ def examine(
     middle = (position[0] + position[-1] + gap) / 2
     own = sum(features.lines_between(line.position + low - 250, line.position + high + 250) for line in (strong, weak))
     crowd = max(features.lines_between(middle - features.crowd_kms, middle + features.crowd_kms) - own, 0) + 2
+
+    def evidence_in(inside: slice, extent: float) -> float:
+        """The log likelihood ratio of some pixels, for a peak ``extent`` km/s across."""
+        shift, error = _shift(position[inside], (least + most)[inside] / 2, partner[inside], variance[inside])
+        error = math.hypot(error * math.sqrt(pixels_per_value), _SHIFT_SLACK_KMS + _SHIFT_SLACK_SHARE * extent / 2)
+        excess = (misfit[inside] - 1).sum() / pixels_per_value
+        match = math.exp(-0.5 * max(excess, 0) - 0.5 * (shift / error) ** 2)
+        by_noise = _NOISE_OCCAM * math.exp(-0.7 * max(gain[inside].sum() / pixels_per_value, 0))
+        by_chance = crowd / (2 * features.crowd_kms) * lookalikes * 2.5 * min(error, extent + features.sigma)
+        return math.log(match / (by_noise + by_chance) + _BLEND)
+
     peaks, found = [], list(prominent_peaks(depth, noise, 4.0)) or [(int(depth.argmax()), 0, len(depth) - 1)]
     for top, left, right in found:
-        inside = slice(left, right + 1) if len(found) > 1 and right > left + 1 else slice(None)
-        shift, error = _shift(position[inside], (least + most)[inside] / 2, partner[inside], variance[inside])
-        error = math.hypot(
-            error * math.sqrt(pixels_per_value),
-            _SHIFT_SLACK_KMS + _SHIFT_SLACK_SHARE * (position[right] - position[left]) / 2,
+        extent, core = (
+            position[right] - position[left],
+            slice(max(left - (right < left + 2), 0), right + 1 + (right < left + 2)),
         )
-        values = len(misfit[inside]) / pixels_per_value
-        match = math.exp(-0.5 * max(misfit[inside].sum() / pixels_per_value - values, 0) - 0.5 * (shift / error) ** 2)
-        by_noise = _NOISE_OCCAM * math.exp(-0.5 * max(gain[inside].sum() / pixels_per_value * 1.4, 0))
-        by_chance = (
-            crowd
-            / (2 * features.crowd_kms)
-            * lookalikes
-            * 2.5
-            * min(error, position[right] - position[left] + features.sigma)
-        )
-        evidence = math.log(match / (by_noise + by_chance) + _BLEND)
+        evidence = evidence_in(core, extent)
+        if len(found) == 1:  # a lone peak should match out to its wings, unless another line lies beside it
+            evidence = max(evidence_in(slice(None), extent), evidence - _BESIDE_ANOTHER, math.log(_BLEND))
         start, centre, end = position[[left, top, right]] - strong.position
         peaks.append(Peak(start, centre, end, evidence))
 

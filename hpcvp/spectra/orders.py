@@ -57,11 +57,11 @@ def _settle_overlap(
 ) -> None:
     if not len(blue) or not len(red):
         return
-    blue, red = (
-        blue[wavelength[blue] >= wavelength[red[0]] * (1 - _SAME)],
-        red[wavelength[red] <= wavelength[blue[-1]] * (1 + _SAME)],
-    )
-    inner = blue[wavelength[blue] <= wavelength[red[-1]] * (1 + _SAME)] if len(red) else red
+    inner = blue[
+        (wavelength[blue] >= wavelength[red[0]] * (1 - _SAME)) & (wavelength[blue] <= wavelength[red[-1]] * (1 + _SAME))
+    ]
+    half_pixel = np.ptp(wavelength[red]) / len(red) / 2
+    red = red[wavelength[red] <= wavelength[blue[-1]] + half_pixel]
     if not len(inner) or (
         len(inner) == len(red) and np.allclose(wavelength[inner], wavelength[red], rtol=_SAME, atol=0)
     ):
@@ -69,5 +69,4 @@ def _settle_overlap(
     noise = np.where(error > 0, error, 10 * error.max())
     blue_is_better = noise[inner] <= np.interp(wavelength[inner], wavelength[red], noise[red])
     cut = wavelength[inner[np.argmax(np.cumsum(np.where(blue_is_better, 1, -1)))]]
-    half_pixel = np.ptp(wavelength[red]) / len(red) / 2
     keep[inner[wavelength[inner] > cut]] = keep[red[wavelength[red] <= cut + half_pixel]] = False

@@ -27,6 +27,8 @@ _CLAIMED = 5.5
 _ANCHORS = (("MgII", 0, 1), ("CIV", 0, 1), ("FeII", 0, 2), ("FeII", 1, 3), ("SiIV", 0, 1))
 # These show only where the lead ion is nearly black, and so claim nothing elsewhere. Nor do any ion's weak lines.
 _RARE_IONS, _WEAK_LINE, _NEARLY_BLACK = {"MnII", "CaII", "TiII", "CrII", "NiII", "ZnII"}, 0.08, 0.75
+# A doublet at a redshift that the user named is this many e-folds likelier than one met in a search.
+_ASKED_FOR = 6.0
 _FURTHEST_LINK_KMS = 3000.0
 
 
@@ -89,7 +91,7 @@ class Search:
         if chosen:
             best = max(chosen, key=lambda candidate: self._odds(candidate, []))
             accepted = self._accept(
-                [other for other in candidates if other is not best], [(best, self._odds(best, []))]
+                [other for other in candidates if other is not best], [(best, self._odds(best, []) + _ASKED_FOR)]
             )
             return next(
                 group for group in self._group(ion, accepted, candidates) if (group.ranges[:, 0] == best.low).any()

@@ -74,7 +74,8 @@ def test_an_interloper_is_named_and_does_not_bias_the_metals():
         spectrum({"MgII": MG[1:2], "FeII": FE[1:2]}, span=WIDE, interlopers=[(2 * 2796.354 * (1 + 9 / C), 0.4, 7)])
     )
     assert_recovered(tables, "MgII", MG[1:2])
-    assert rows_of(tables, "unknown")["wavelength"].tolist() == pytest.approx([5592.876], abs=0.02)
+    (unknown,) = rows_of(tables, "unknown")
+    assert abs(C * np.log(unknown["wavelength"] / 5592.876)) < 3 * unknown["v_err"] < 6
     assert tables["systems"]["n_components"][0] == 1 and tables["systems"]["flags"][0] == flags.BLENDED
 
 

@@ -77,15 +77,15 @@ def _find_data(lines: list[str], path: Path) -> tuple[int, str | None, int]:
         if line.lstrip().startswith(COMMENT_MARKS):
             continue
         for separator in dict.fromkeys([separator_of(line), None]):
-            cells, numbers = _cells(line, separator), 0
+            cells, numbers, words = _cells(line, separator), 0, 0
             for cell in cells:
                 try:
                     numbers += cell.lower() not in _BLANKS and _number(cell, separator) is not None
                 except ValueError:
-                    numbers -= 1
-            if numbers >= min(2, max(1, len(cells))) and len(cells) > 1 and any(map(str.isdigit, line)):
+                    words += 1
+            if numbers >= max(2, words + 1) and any(map(str.isdigit, line)):
                 return start, separator, len(cells)
-    raise InputError(f"{path}: holds no rows of numbers; give a spectrum with columns of wavelength, flux and error")
+    raise InputError(f"{path}: holds no rows of numbers; give wavelength, flux and error, with no thousands separators")
 
 
 def _find_header(preamble: list[str], separator: str | None, width: int) -> list[str] | None:
