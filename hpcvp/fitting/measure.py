@@ -51,10 +51,13 @@ def measure(engine: Engine, model: Model, *, criterion: str, seed: int, free: np
         limited[metals[0], 0] |= highest > summary[2, posterior.MEDIAN] + UNBOUNDED_DEX
         system["flags"] |= flags.NOT_CONVERGED * (samples < posterior.WANTED_SAMPLES / 3)
     if not engine.is_unresolved and (summary is None or limited[metals[0], 0]):
-        settled, open_columns = settle_saturation(engine, model, free)
-        limited |= open_columns
+        settled, open_columns = settle_saturation(engine, model, free, limited)
+        limited = open_columns
         if summary is None and open_columns.any():
             model = engine.fit(settled, Effort(0), free=free)
+        elif summary is not None:  # a median halfway along the flat part of the curve of growth is no lower limit
+            bound = min(settled.clouds[metals[0], COLUMN], summary[2, posterior.LOW])
+            summary[2, [posterior.LOW, posterior.MEDIAN]] = bound
     covariance, undetermined = engine.covariance()
 
     profiles = widths.line_profiles(engine, model, covariance, *widths.cloud_extents(engine, model))

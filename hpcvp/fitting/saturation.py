@@ -36,9 +36,12 @@ def black_columns(engine: Engine, model: Model) -> np.ndarray:
     return black & model.present
 
 
-def settle_saturation(engine: Engine, model: Model, free: np.ndarray) -> tuple[Model, np.ndarray]:
-    """The model with each unbounded column at its lower limit, and which (cloud, ion) those are."""
-    limited, weakest = black_columns(engine, model), engine.weakest
+def settle_saturation(engine: Engine, model: Model, free: np.ndarray, known: np.ndarray) -> tuple[Model, np.ndarray]:
+    """The model with each unbounded column at its lower limit, and which (cloud, ion) those are.
+
+    ``known`` marks those that other tests have found unbounded already.
+    """
+    limited, weakest = known.copy(), engine.weakest
     thick = 10 ** model.clouds[:, COLUMN:] * weakest / model.clouds[:, B, None] > _THIN
     for cloud, ion in np.argwhere(thick & (free[:, COLUMN:] > 0)).tolist():
         place, halves = (cloud, COLUMN + ion), engine.half_widths(model.clouds)

@@ -29,6 +29,12 @@ def measured(value: float, error: float, digits: int, bits: int = 0) -> str:
     return f"{value:.{digits}f} ± {error:.{digits}f}" if np.isfinite(error) else f"{value:.{digits}f}"
 
 
+def total_column(system: np.void, digits: int) -> str:
+    """A system's column. Only ``fit`` puts a lower limit itself there; ``predict`` keeps the mean under its prior."""
+    is_from_fit = "confidence" in (system.dtype.names or ())
+    return measured(system["logn_total"], system["logn_total_err"], digits, system["flags"] * is_from_fit)
+
+
 def _table(header: Sequence[str], rows: list[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return [
@@ -50,7 +56,7 @@ def absorbers(systems: np.ndarray, components: np.ndarray, totals: np.ndarray) -
             row["ion"].decode(),
             f"{row['z']:.6f}",
             str(row["n_components"]),
-            measured(row["logn_total"], row["logn_total_err"], 3, row["flags"]),
+            total_column(row, 3),
             measured(row["ew_rest"], row["ew_rest_err"], 4),
             f"{row['chi2'] / row['dof']:.2f}" if row["dof"] > 0 else "-",
             flags.describe(row["flags"]),

@@ -60,7 +60,7 @@ def vetting_page(title: str, entries: Sequence[Entry], total: int) -> str:
             system["ion"].decode(),
             text.measured(system["z"], np.nan, 5),
             system["n_components"],
-            text.measured(system["logn_total"], system["logn_total_err"], 2, system["flags"]),
+            text.total_column(system, 2),
             text.measured(system["ew_rest"], system["ew_rest_err"], 3),
             text.measured(confidence, np.nan, 3),
             flags.describe(system["flags"]),

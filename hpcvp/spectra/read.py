@@ -52,5 +52,5 @@ def read_spectrum(
         )
         raise InputError(f"{path}: has no target {target}; {remedy}")
     return interpret(
-        chosen[0], f"{path}:{chosen[0].target}" if chosen[0].target else str(path), resolution, wave_unit, air
+        chosen[0], f"{path}:{chosen[0].target}" if chosen[0].target else str(path), resolution, wave_unit, air or None
     )

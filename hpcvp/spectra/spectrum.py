@@ -62,7 +62,9 @@ class Spectrum:
             raise InputError(
                 f"{name}: shapes {[array.shape for array in arrays]} differ; give three rows of one length"
             )
-        return interpret(Raw(arrays[0], arrays[1], arrays[2], "arrays", z_qso=z_qso), name, resolution, wave_unit, air)
+        return interpret(
+            Raw(arrays[0], arrays[1], arrays[2], "arrays", z_qso=z_qso), name, resolution, wave_unit, air or None
+        )
 
     def without(self, ranges: Sequence[tuple[float, float]]) -> "Spectrum":
         """With the pixels in these (low, high) ranges of Å masked."""
@@ -120,7 +122,7 @@ def parse_unit(given: str | None) -> str | None:
     return given and unit_named(given)
 
 
-def interpret(raw: Raw, name: str, resolution: Resolution, wave_unit: str | None, air: bool) -> Spectrum:
+def interpret(raw: Raw, name: str, resolution: Resolution, wave_unit: str | None, air: bool | None) -> Spectrum:
     """Convert what a file holds. The user's options win over the file's own statements."""
     if not _LEAST_PIXELS <= raw.wavelength.size <= MAX_PIXELS:
         raise InputError(
@@ -133,11 +135,12 @@ def interpret(raw: Raw, name: str, resolution: Resolution, wave_unit: str | None
     unit, why = _unit(raw, parse_unit(wave_unit), raw.wavelength[placed], name)
     notes = [raw.layout, f"{unit} ({why})"]
     wavelength = raw.wavelength * _ANGSTROMS[unit]
-    if air or raw.air:
+    in_air = raw.air if air is None else air
+    if in_air:
         wavelength = air_to_vacuum(wavelength)
     notes.append(
-        f"{'air, converted' if air or raw.air else 'vacuum'} "
-        f"({'given' if air else 'assumed' if raw.air is None else 'stated'})"
+        f"{'air, converted' if in_air else 'vacuum'} "
+        f"({'given' if air is not None else 'assumed' if raw.air is None else 'stated'})"
     )
     if raw.correction_kms is not None:
         wavelength = wavelength * (1 + raw.correction_kms / C_KMS)

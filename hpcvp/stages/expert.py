@@ -8,7 +8,9 @@ import numpy as np
 from hpcvp.fitting.engine import Engine
 from hpcvp.physics.atomic import C_KMS, INTERLOPER, UNKNOWN
 from hpcvp.physics.scene import ABSENT, COLUMN, THERMAL, B, V
+from hpcvp.spectra.cutout import covered_lines
 from hpcvp.spectra.search import LINK_KMS, SELECT_KMS, Absorber
+from hpcvp.stages.sightline import SEARCHED_IONS, Prepared
 from hpcvp.store.clouds import FIXED, Cloud
 
 
@@ -16,13 +18,12 @@ def _velocity(cloud: Cloud) -> float:
     return C_KMS * math.log1p(cloud.z)
 
 
-def listed_absorbers(
-    clouds: Sequence[Cloud], leads: Sequence[str], redshifts: Sequence[float]
-) -> list[tuple[Absorber, list[Cloud]]]:
-    """The clouds grouped into absorbers: those at the ``redshifts``, or all.
+def listed_absorbers(clouds: Sequence[Cloud], prepared: Prepared) -> list[tuple[Absorber, list[Cloud]]]:
+    """The clouds grouped into absorbers: those at the sightline's redshifts, or all.
 
-    Each is led by the first of ``leads`` that it has.
+    Each is led by one of its ions that is covered: a lead ion if it has one, and else the first listed.
     """
+    leads, redshifts = prepared.sightline.ions or SEARCHED_IONS, [z for z, _ in prepared.sightline.redshifts]
     groups: list[list[Cloud]] = []
     for cloud in sorted((cloud for cloud in clouds if cloud.ion != UNKNOWN), key=lambda cloud: (cloud.system, cloud.z)):
         if (
@@ -41,9 +42,18 @@ def listed_absorbers(
         ):
             continue
         present = [cloud.ion for cloud in clouds if cloud in group]
-        lead = next(ion for ion in (*leads, *present) if ion in present)
+        choices = [
+            Absorber(ion, ranges, math.nan, float(ranges.mean()))
+            for ion in dict.fromkeys((*leads, *present))
+            if ion in present
+        ]
+        covered = (each for each in choices if covered_lines(prepared.whole, each, [each.ion], prepared.table, None))
         loose = [cloud for cloud in clouds if cloud.ion == UNKNOWN and cloud.system == group[0].system]
-        absorbers.append((Absorber(lead, ranges, math.nan, float(ranges.mean())), group + loose))
+        absorbers.append((next(covered, choices[0]), group + loose))
+    if not absorbers:
+        prepared.notes.append(
+            f"{prepared.sightline.name}: --components lists no cloud for it{' at that --z' * bool(redshifts)}"
+        )
     return absorbers
 
 
@@ -57,9 +67,10 @@ def starting_rows(clouds: Sequence[Cloud], engine: Engine, centre: float) -> tup
     for number, cloud in enumerate(clouds):
         seen = abs(engine.scene.position - (INTERLOPER.position + _velocity(cloud) - centre)).min() < 2 * cloud.b
         if cloud.ion in masses or (cloud.ion == UNKNOWN and seen):
-            key: tuple = (
-                (*cloud.rules[:2], round(cloud.z, 6)) if all(cloud.rules[:2]) and cloud.ion != UNKNOWN else (number,)
-            )
+            z_rule, b_rule, _ = cloud.rules
+            key: tuple = (z_rule, b_rule, cloud.z if z_rule == FIXED else 0)
+            # Fixed widths are each ion's own, unless they agree.
+            key = (*key, cloud.b * (b_rule == FIXED)) if z_rule and b_rule and cloud.ion != UNKNOWN else (number,)
             merged.setdefault((number,) if cloud.ion in merged.get(key, {}) else key, {})[cloud.ion] = cloud
     rows, labels = (
         np.full((len(merged), engine.scene.stride), ABSENT),

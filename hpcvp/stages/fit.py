@@ -17,7 +17,7 @@ from hpcvp.stages.absorber import Rows, Settings, fit_absorber, is_confirmed
 from hpcvp.stages.expert import listed_absorbers
 from hpcvp.stages.gather import gather_catalogue
 from hpcvp.stages.inputs import Sightline
-from hpcvp.stages.sightline import SEARCHED_IONS, Prepared
+from hpcvp.stages.sightline import Prepared
 from hpcvp.store import catalogue
 from hpcvp.store.clouds import Cloud, read_clouds
 from hpcvp.store.journal import Tables
@@ -75,6 +75,7 @@ def fit(
         return make_stamp(catalogue.KIND, None, options, files), fit_tables(widths[0] + _TARGET_BYTES, widths[1])
 
     stamp, types = team.on_root(plan)
+    job = job.for_sightlines(team.on_root(lambda: sum(map(len, pieces))))
 
     def work(piece: list[Sightline]) -> Tables:
         return catalogue.join(
@@ -95,7 +96,7 @@ def fit_spectrum(
     z: Sequence[float] | float | None = None,
     ion: Sequence[str] | str | None = None,
     z_qso: float | None = None,
-    mask: Sequence[tuple[float, float]] = (),
+    mask: Sequence[str | tuple[float, float]] | None = None,
     components: str | Path | None = None,
     inject: int = 0,
     atomic: str | Path | None = None,
@@ -105,8 +106,9 @@ def fit_spectrum(
 
     Several spectra are fitted together. Bad input raises ``InputError``.
     """
-    spectra = [each.without(mask) for each in ([spectrum] if isinstance(spectrum, Spectrum) else spectrum)]
-    job = _job(atomic, components, inject, settings)
+    ranges = inputs.reading(None, None, False, None, mask).masks
+    spectra = [each.without(ranges) for each in ([spectrum] if isinstance(spectrum, Spectrum) else spectrum)]
+    job = _job(atomic, components, inject, settings).for_sightlines(1)
     sources = tuple(inputs.Source(Path(each.name)) for each in spectra)
     sightline = replace(inputs.request(job.table, z, ion, z_qso), name=spectra[0].name, sources=sources)
     types = fit_tables(len(sightline.name.encode()), len(sightline.source.encode()))
@@ -121,6 +123,10 @@ class _Job:
     settings: Settings
     listed: Sequence[Cloud]
     inject: int
+    is_alone: bool = False  # one sightline, and listed clouds of one: they belong together whatever their names
+
+    def for_sightlines(self, count: int) -> "_Job":
+        return replace(self, is_alone=count == 1 and len({cloud.sightline for cloud in self.listed}) <= 1)
 
     def tables(self, sightline: Sightline, spectra: list[Spectrum] | InputError, types: dict) -> Tables:
         """A sightline's rows. If it fails, for any reason, one row says why."""
@@ -142,8 +148,8 @@ class _Job:
         prepared, rows, pixels = Prepared(sightline, spectra, self.table), Rows({name: [] for name in types}), []
         paths: dict[str, np.ndarray] = {}
         if self.listed:
-            own = [cloud for cloud in self.listed if cloud.sightline in ("", sightline.name)] or self.listed
-            absorbers = listed_absorbers(own, sightline.ions or SEARCHED_IONS, [z for z, _ in sightline.redshifts])
+            own = [cloud for cloud in self.listed if cloud.sightline in ("", sightline.name) or self.is_alone]
+            absorbers = listed_absorbers(own, prepared)
         else:
             found, paths = prepared.found
             absorbers = [(absorber, []) for absorber in found]

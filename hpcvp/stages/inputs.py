@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from hpcvp.errors import InputError
 from hpcvp.physics.atomic import C_KMS, AtomicTable
@@ -31,7 +34,7 @@ _MANIFEST = {
     "columns": (),
     "mask": (),
 }
-_YES, _NO = ("1", "true", "yes", "y", "t", "air", "x"), ("0", "false", "no", "n", "f", "vacuum", "vac", "-")
+_YES, _NO = ("1", "true", "yes", "y", "t", "air", "x"), ("0", "false", "no", "n", "f", "vacuum", "vac")
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Source:
     path: Path
     resolution: Resolution = None
     wave_unit: str | None = None
-    air: bool = False
+    air: bool | None = None  # None leaves it to the file
     columns: str | None = None
     masks: tuple[tuple[float, float], ...] = ()
     velocity_offset: float = 0.0
@@ -68,7 +71,7 @@ def request(
     table: AtomicTable, z: Sequence[float] | float | None, ion: Sequence[str] | str | None, z_qso: float | None
 ) -> Sightline:
     """What to look for, checked, as a sightline with no files yet."""
-    redshifts = [] if z is None else [float(z)] if isinstance(z, int | float) else list(z)
+    redshifts = [] if z is None else np.atleast_1d(z).astype(float).tolist()
     for name, value in [*(("--z", value) for value in redshifts), ("--z-qso", z_qso or 0)]:
         if not -0.01 < value < _HIGHEST_Z:
             raise InputError(f"{name} cannot be {value}; give a redshift from 0 to {_HIGHEST_Z:g}")
@@ -89,7 +92,7 @@ def reading(
     ranges = tuple(
         parse_range(mask if isinstance(mask, str) else "{}-{}".format(*mask), "--mask") for mask in masks or ()
     )
-    return Source(Path(), resolution, parse_unit(wave_unit), air, columns, ranges)
+    return Source(Path(), resolution, parse_unit(wave_unit), air or None, columns, ranges)
 
 
 def list_sightlines(
@@ -115,6 +118,7 @@ def list_sightlines(
             is_fits(path)
             and re.search(r"(e|err|error|sig)\.", path.name, re.IGNORECASE)
             and flux_partner(path) in given
+            and _is_lone_image(path)
         )
     ]
     names = _names(files)
@@ -123,6 +127,12 @@ def list_sightlines(
         replace(wanted, name=names[group[0]], sources=tuple(replace(source, path=path) for path in group))
         for group in groups
     ]
+
+
+def _is_lone_image(path: Path) -> bool:
+    from hpcvp.spectra.formats.fits import is_lone_image
+
+    return is_lone_image(path)
 
 
 def _names(files: Sequence[Path]) -> dict[Path, str]:
@@ -159,7 +169,7 @@ def _from_manifest(
 
 
 def _with_row(known: Sightline, row: Row, source: Source, wanted: Sightline, table: AtomicTable) -> Sightline:
-    air, resolution = row.text("air").lower(), row.text("resolution")
+    air, resolution = row.text("air").lower().strip("-"), row.text("resolution")
     if air and air not in _YES + _NO:
         raise InputError(f"air is '{air}'; write yes or no")
     if not row.text("path"):
@@ -167,11 +177,16 @@ def _with_row(known: Sightline, row: Row, source: Source, wanted: Sightline, tab
     own = reading(
         resolution if ":" in resolution else row.number("resolution") or source.resolution,
         row.text("wave_unit").strip("-") or source.wave_unit,
-        air in _YES if air else source.air,
+        False,
         row.text("columns") or source.columns,
         [*source.masks, *row.text("mask").split()],
     )
-    own = replace(own, path=source.path, velocity_offset=row.number("velocity_offset") or 0.0)
+    own = replace(
+        own,
+        path=source.path,
+        air=air in _YES if air else source.air,
+        velocity_offset=row.number("velocity_offset") or 0.0,
+    )
     z_qso = row.number("z_qso") or known.z_qso or wanted.z_qso
     if known.z_qso not in (None, z_qso, wanted.z_qso):
         raise InputError(f"z_qso differs from that in an earlier row of {known.name}; give one")
@@ -181,9 +196,21 @@ def _with_row(known: Sightline, row: Row, source: Source, wanted: Sightline, tab
         re.sub(r"[\s+]+(?=[A-Z][a-z]?[IV]+\b)(?![IV]+\b)", ",", row.text("ion").strip("-")) or wanted.ions,
         z_qso,
     )
-    sources = known.sources if any(other.path == own.path for other in known.sources) else (*known.sources, own)
+    sources = {other.path: other for other in known.sources}
+    sources[own.path] = _joined(sources.get(own.path, own), own, source)
     ions, redshifts = tuple(dict.fromkeys(known.ions + asked.ions)), known.redshifts + asked.redshifts
-    return replace(known, sources=sources, ions=ions, redshifts=redshifts, z_qso=z_qso)
+    return replace(known, sources=tuple(sources.values()), ions=ions, redshifts=redshifts, z_qso=z_qso)
+
+
+def _joined(earlier: Source, later: Source, unset: Source) -> Source:
+    """How to read a file that two rows name: with the masks of both, and with what either says."""
+    changes: dict[str, Any] = {"masks": tuple(dict.fromkeys(earlier.masks + later.masks))}
+    for name in ("resolution", "wave_unit", "air", "columns", "velocity_offset"):
+        said = {value for each in (earlier, later) if (value := getattr(each, name)) != getattr(unset, name)}
+        if len(said) > 1:
+            raise InputError(f"{name} differs from that in an earlier row for this file; give one")
+        changes[name] = said.pop() if said else getattr(unset, name)
+    return replace(earlier, **changes)
 
 
 def input_files(sightlines: Sequence[Sightline]) -> list[Path]:

@@ -86,7 +86,7 @@ def _choose(result: Catalogue, limit: int | None, systems: Sequence[int] | None)
 
 def _title(system: np.void) -> str:
     place = f" at z = {system['z']:.6f}" * bool(np.isfinite(system["z"]))
-    column = text.measured(system["logn_total"], system["logn_total_err"], 2, system["flags"])
+    column = text.total_column(system, 2)
     return (
         f"{vetting.name_of(system)[-40:]}: {system['ion'].decode()}{place},  log N {column}, "
         f" χ²/dof {system['chi2'] / max(system['dof'], 1):.2f}"

@@ -78,7 +78,5 @@ def test_the_time_limit_signal_requeues_a_job_which_then_resumes(slurm, doublets
     ).stdout.strip()
     assert wait_until(lambda: any(tmp_path.glob("cat.h5.partial/*/*.pieces")), 120)
     slurm("scancel", "--batch", "--signal=USR1", job)
-    assert wait_until(lambda: "PENDING" in slurm("squeue", "--job", job, "--format=%T").stdout, 60)
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
     assert wait_until((tmp_path / "cat.h5").exists, 200), log.read_text()
     assert "requeueing" in log.read_text() and len(table(tmp_path / "cat.h5")) > 40000

@@ -8,7 +8,7 @@ from astropy.table import Table
 
 import hpcvp
 from hpcvp import InputError
-from tests.helpers import save, spectrum
+from tests.helpers import save, spectrum, table
 from tests.reference import C
 
 WAVE, FLUX, ERROR = spectrum({"MgII": [(0, 12.6, 5)]})
@@ -194,3 +194,20 @@ def test_a_topocentric_file_is_corrected_from_its_time_and_site(tmp_path):
     }
     read = hpcvp.read_spectrum(fits_table(tmp_path / "q.fits", {"WAVE": WAVE, "FLUX": FLUX, "ERR": ERROR}, cards))
     assert C * (read.wavelength[0] / WAVE[0] - 1) == pytest.approx(29.9, abs=0.7)
+
+
+@pytest.mark.parametrize(
+    "comment", ["wavelength in air (not vacuum)\n# Columns: wave flux ivar", "wave_air flux inverse variance"]
+)
+def test_comments_that_speak_of_air_and_inverse_variance_are_heeded(tmp_path, comment):
+    (tmp_path / "q.txt").write_text(text(head=f"# {comment}\n"))
+    read = hpcvp.read_spectrum(tmp_path / "q.txt")
+    assert (read.wavelength[0], read.error[0]) == pytest.approx((5001.645, 2), abs=0.002)
+
+
+def test_a_glob_fits_a_pair_once_and_every_whole_table(tmp_path):
+    pair(tmp_path)
+    for name in ("night_e.fits", "night_f.fits"):
+        fits_table(tmp_path / name, {"WAVE": WAVE, "FLUX": FLUX, "ERR": ERROR})
+    path = hpcvp.fit(sorted(tmp_path.glob("*.fits")), tmp_path / "cat.h5", z=1.0, resolution=45000)
+    assert table(path, "sightlines")["id"].tolist() == [b"night_e", b"night_f", b"q_f"]

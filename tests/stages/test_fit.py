@@ -204,3 +204,39 @@ def test_extract_and_predict_agree_with_fit(tmp_path):
     (rebinned,) = table(hpcvp.predict(hpcvp.extract(path, tmp_path / "set", resolution=45000), tmp_path / "cat.h5"))
     assert all(abs(rebinned[label] - direct[label]) < direct[f"{label}_err"] for label in ("logn", "b"))
     assert rebinned["z"] == pytest.approx(direct["z"], abs=3e-7)
+
+
+def test_a_saturated_clouds_lower_limit_lies_below_the_truth():
+    systems = [fit(spectrum({"MgII": [(0, 14.0, 8)]}, snr=25, seed=seed))["systems"][0] for seed in range(12)]
+    assert all(system["flags"] & flags.LOWER_LIMIT for system in systems)
+    assert sum(13.4 < system["logn_total"] < 14.0 for system in systems) >= 10
+
+
+def test_fixed_widths_stay_and_a_component_is_one_cloud(absorber, tmp_path):
+    rows = [
+        "ion,component,z,logn,b,fix",
+        "MgII,1,1,12.9,5,b",
+        "FeII,1,1,12.6,8,b",
+        "MgII,2,0.9996,12,6,",
+        "FeII,2,0.999602,12,6,",
+    ]
+    (tmp_path / "clouds.csv").write_text("\n".join(rows))
+    tables = fit(absorber, z=np.float32(1), components=tmp_path / "clouds.csv")
+    measured = tables["components"][tables["components"]["flags"] & flags.UPPER_LIMIT == 0]
+    assert list(measured["b"][2:]) == [5, 8] and list(measured["component"]) == [0, 0, 1, 2]
+
+
+def test_listed_clouds_keep_to_their_own_sightline(tmp_path):
+    paths = [save(tmp_path / f"{name}.txt", spectrum(clouds)) for name, clouds in (("a", {"MgII": MG[1:2]}), ("b", {}))]
+    listed = hpcvp.export(hpcvp.fit(paths, tmp_path / "cat.h5", resolution=45000), tmp_path / "clouds.csv")
+    again = hpcvp.fit(paths, tmp_path / "again.h5", resolution=45000, components=listed)
+    assert table(again, "systems")["sightline"].tolist() == [b"a"]
+
+
+def test_a_manifest_overrides_its_files_and_keeps_every_rows_mask(tmp_path):
+    np.savetxt(tmp_path / "q.txt", np.transpose(spectrum({"MgII": MG[1:2]})), header="wavelength in air")
+    (tmp_path / "list.csv").write_text("path,z,air,mask\nq.txt,1.0,no,\nq.txt,1.0,,5606-5608\n")
+    path = hpcvp.fit([], tmp_path / "cat.h5", manifest=tmp_path / "list.csv", resolution=45000)
+    pixels = table(path, "pixels")
+    assert table(path)["z"][0] == pytest.approx(1, abs=5e-6)
+    assert not pixels["error"][abs(pixels["wavelength"] - 5607) < 0.9].any()

@@ -53,6 +53,13 @@ def read_fits(path: Path, columns: str | None, targets: slice) -> list[Raw]:
     return read_fits(partner, columns, targets)
 
 
+def is_lone_image(path: Path) -> bool:
+    """Whether a file is one image and nothing else, and so needs a partner to be a spectrum."""
+    with contextlib.suppress(InputError), _opened(path) as hdus:
+        return [hdu.is_image for hdu in hdus if hdu.size] == [True] and not image.is_popler(hdus[0])
+    return False
+
+
 def count_targets(path: Path) -> int:
     """How many spectra a file holds. One that cannot be read counts as one, and fails when its turn comes."""
     with contextlib.suppress(InputError), _opened(path) as hdus:

@@ -81,7 +81,8 @@ def unit_named(text: str) -> str | None:
 
 
 def says_air(text: str) -> bool | None:
-    """Whether a label speaks of air (True), vacuum (False) or neither. "Air to vacuum" is vacuum."""
+    """Whether a label speaks of air (True), vacuum (False) or neither. "Air to vacuum" and "not air" are no air."""
+    text = re.sub(r"\b(not?|without)( in| converted to| corrected to)? (air|vacuum)", "", text, flags=re.IGNORECASE)
     if re.search(r"vac(uum)?[ _-]*(to|2|->)[ _-]*air", text, re.IGNORECASE):
         return True
     if re.search(r"(?<![a-z])vac", text, re.IGNORECASE):

@@ -92,7 +92,10 @@ def _find_header(preamble: list[str], separator: str | None, width: int) -> list
     """The names of the columns, each with its unit where a row of units follows them."""
     units: list[str] = []
     for line in reversed(preamble):
-        text = line.lstrip(_MARKS) if line.lstrip().startswith(COMMENT_MARKS) else line
+        is_plain = not line.lstrip().startswith(COMMENT_MARKS)
+        text = line if is_plain else line.lstrip(_MARKS)
+        text = re.sub(r"^(columns?|format)\s*[:=]\s*", "", text, flags=re.IGNORECASE)
+        text = re.sub(r"inverse variance", "ivar", text, flags=re.IGNORECASE)
         own = separator_of(text)
         cells = (
             split_cells(text, own)
@@ -101,11 +104,11 @@ def _find_header(preamble: list[str], separator: str | None, width: int) -> list
         )
         cells = [cell.strip('"') for cell in cells]
         known = [role[0] for cell in cells if (role := role_of(cell))]
-        if len(cells) == width and (len(set(known)) >= 2 or known == ["wavelength"] and text is line):
+        if len(cells) == width and (len(set(known)) >= 2 or known == ["wavelength"] and is_plain):
             return [
                 f"{cell} [{unit}]" if unit else cell for cell, unit in zip(cells, units or [""] * width, strict=True)
             ]
-        if len(set(known)) >= 3 and len(cells) < 2 * width and text is line:
+        if len(set(known)) >= 3 and (is_plain and len(cells) < 2 * width or {"var", "ivar"} & set(known)):
             return [f"column {number}" for number in range(1, width + 1)]  # names that do not line up settle nothing
         if len(cells) == width and len(cells[0].split()) == 1 and cells[0].lower() != "a" and unit_named(cells[0]):
             units = [cells[0].strip("()[] "), *[""] * (width - 1)]
