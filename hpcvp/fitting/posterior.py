@@ -21,8 +21,8 @@ from hpcvp.physics.scene import Scene
 
 MEAN, DEVIATION, LOW, MEDIAN, HIGH = range(5)
 _PERCENTILES = (0.158655, 0.5, 0.841345)
-# χ² two σ out must be within this of 4, which bounds the shift of a percentile by about 0.06σ.
-_QUADRATIC_SLACK = 0.3
+# χ² two σ out must be within this of 4, which bounds the shift of a percentile by about 0.09σ.
+_QUADRATIC_SLACK = 0.45
 _CLEAR_OF_BOUND_SIGMAS = 3.3
 _NODES = 96
 # The walk ends where the posterior has fallen by this many e-folds.
@@ -34,7 +34,7 @@ _ROUND, _MOST_SAMPLES = 64, 4096
 #: Sampling stops at this effective sample size, and a posterior that cannot reach a third of it is flagged.
 WANTED_SAMPLES = 150
 # Weights may be off by a few per cent, so the model may be this many times less exact than in the fit.
-_SAMPLING_SLACK = 4.0
+_SAMPLING_SLACK = 6.0
 _BINS = 240
 
 

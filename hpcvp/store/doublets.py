@@ -1,6 +1,7 @@
 """Doublet sets: one HDF5 file, or a folder of shards read in name order."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from hpcvp.store.stamp import attributes, read_hdf5, write_hdf5
 KIND = "doublet set"
 TRUTH = ("v", "logn", "b", "snr")
 PIXEL_RANGE = (8, 8192)
+# Linux heeds no more than about this much of one request.
+_READ_AHEAD_BYTES = 1 << 20
 _UNITS = {"velocity": "km / s", "v": "km / s", "b": "km / s", "logn": "dex(1 / cm2)"}
 
 
@@ -76,6 +79,8 @@ class DoubletSet:
         buffers = np.empty((2, min(size, stop - start), 2, len(self.velocity)), np.float32)
         for file, shard, part in self._parts(start, stop):
             datasets = file["flux"], file["error"]
+            for dataset in datasets:
+                _read_ahead(file, dataset, part)
             resolution = self._column(file, shard, "resolution", part)
             for first in range(part.start, part.stop, size):
                 count = min(size, part.stop - first)
@@ -98,6 +103,16 @@ class DoubletSet:
         if name in shard.items:
             return file[name][part].astype(float)
         return np.full(part.stop - part.start, shard.resolution if name == "resolution" else np.nan)
+
+
+def _read_ahead(file: h5py.File, dataset: h5py.Dataset, rows: slice) -> None:
+    """Have the system fetch these rows in the background, so that the disk works while we compute."""
+    offset = dataset.id.get_offset()  # None unless it is stored in one piece
+    if offset is not None and hasattr(os, "posix_fadvise"):
+        size = dataset.nbytes // len(dataset)
+        start, stop = offset + rows.start * size, offset + rows.stop * size
+        for at in range(start, stop, _READ_AHEAD_BYTES):
+            os.posix_fadvise(file.id.get_vfd_handle(), at, min(_READ_AHEAD_BYTES, stop - at), os.POSIX_FADV_WILLNEED)
 
 
 def open_doublets(path: Path) -> DoubletSet:

@@ -1,6 +1,6 @@
 """Time VoigtFit, the peer, from the true values. Runs in its own environment: it needs an older NumPy.
 
-    python peer.py CASES.npz   →   one line of JSON: seconds for each case, and each fit's first log N
+    python peer.py CASES.npz   →   one line of JSON: the seconds of each case that it could fit
 
 CASES holds ``wavelength``, ``flux`` and ``error`` (case, segment, pixel), ``lines``, ``ions``, ``z``,
 ``resolution``, and ``clouds`` (case, cloud, [v, b, log N of each ion]).
@@ -21,7 +21,7 @@ import VoigtFit  # noqa: E402
 C_KMS = 299792.458
 
 
-def fit(cases: dict, number: int) -> float:
+def fit(cases: dict, number: int) -> None:
     z, ions = float(cases["z"]), list(cases["ions"])
     wavelength, flux, error = (cases[name][number].ravel().astype(float) for name in ("wavelength", "flux", "error"))
     order = np.argsort(wavelength)
@@ -36,18 +36,17 @@ def fit(cases: dict, number: int) -> float:
             data.add_component(str(ion), z + v * (1 + z) / C_KMS, b, columns[index], **ties)
     data.prepare_dataset(norm=False, mask=False, verbose=False)
     data.fit(verbose=False)
-    return data.best_fit[f"logN0_{ions[0]}"].value
 
 
 def main() -> None:
-    cases, seconds, columns = dict(np.load(sys.argv[1])), [], []
+    cases, seconds = dict(np.load(sys.argv[1])), []
     with contextlib.redirect_stdout(io.StringIO()):
-        fit(cases, 0)
-        for number in range(len(cases["flux"])):
+        for number in (0, *range(len(cases["flux"]))):  # the first is a warm-up
             started = time.perf_counter()
-            columns.append(fit(cases, number))
-            seconds.append(time.perf_counter() - started)
-    print(json.dumps({"version": VoigtFit.__version__.strip(), "seconds": seconds, "logn": columns}))
+            with contextlib.suppress(ValueError, ArithmeticError):  # it gives up on some saturated blends
+                fit(cases, number)
+                seconds.append(time.perf_counter() - started)
+    print(json.dumps({"version": VoigtFit.__version__.strip(), "seconds": seconds[1:]}))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -75,7 +76,7 @@ def voigtfit(lines, wavelength, flux, error, clouds, span):
         **names,
     )
     done = subprocess.run(
-        [PEER, Path(__file__).with_name("peer.py"), WORK / "cases.npz"], capture_output=True, text=True, check=True
+        [PEER, Path(__file__).with_name("peer.py"), WORK / "cases.npz"], stdout=subprocess.PIPE, text=True, check=True
     )
     return np.array(json.loads(done.stdout.splitlines()[-1])["seconds"])
 
@@ -91,9 +92,20 @@ def numpy_doublets(count=1000):
 
 
 def on_one_and_two_ranks(name, count, peer_rate, *arguments):
-    (one, memory), (two, shared) = (timed(*arguments, "--overwrite", ranks=ranks) for ranks in (1, 2))
+    runs = []
+    for ranks in (1, 2):
+        shutil.rmtree(arguments[-1], ignore_errors=True)  # so that deleting the last result is not timed
+        runs.append(timed(*arguments, "--overwrite", ranks=ranks))
+    (one, memory), (two, shared) = runs
     beside = f" = {count / one / peer_rate:,.0f}× the peer" if peer_rate else ""
     print(f"{name}: {count / one:,.1f}/s{beside}; two ranks {one / two:.2f}×; {max(memory, shared):.0f} MB a rank")
+
+
+def two_core_ceiling():
+    """How much more two cores do than one, on work with no start-up, files or messages."""
+    with ProcessPoolExecutor(2) as pool:
+        one, two = (seconds_of(lambda: list(pool.map(numpy_doublets, [1500] * copies))) for copies in (1, 2))
+    return 2 * one / two
 
 
 def warm_up():
@@ -126,11 +138,9 @@ def bulk():
         1000 / seconds_of(numpy_doublets, 3),
     )
     print(f"peers: VoigtFit {fits:.0f} fits/s; NumPy + wofz {draws:,.0f} doublets/s")
-    timed("generate", WORK / "set", "--count", 1_080_000, "--seed", SEED)
+    print(f"two independent processes: {two_core_ceiling():.2f}× one")
+    on_one_and_two_ranks("generate", 1_080_000, draws, "generate", "--count", 1_080_000, "--seed", SEED, WORK / "set")
     count = len(open_doublets(WORK / "set"))
-    on_one_and_two_ranks(
-        f"generate, {count:,} kept", count, draws, "generate", WORK / "set", "--count", 1_080_000, "--seed", SEED
-    )
     for method in ("network", "fit"):
         on_one_and_two_ranks(
             f"predict {method}", count, fits, "predict", WORK / "set", "--method", method, "--out", WORK / "cat.h5"
