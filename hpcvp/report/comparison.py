@@ -135,8 +135,12 @@ def comparison_page(
     if metrics.get("totals"):
         body += [
             page.tag("h2", "Total columns"),
-            page.table(
-                list(metrics["totals"][0]), [list(map(_number, row.values())) for row in metrics["totals"][:200]]
+            page.tag(
+                "div",
+                page.table(
+                    list(metrics["totals"][0]), [list(map(_number, row.values())) for row in metrics["totals"][:200]]
+                ),
+                class_="scroll",
             ),
         ]
     if len(fits.chi2[0]):
