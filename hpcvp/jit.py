@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 
 log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).parent
@@ -33,13 +35,36 @@ def inlined(function: Callable[..., Any]) -> Any:
     return numba.njit(function, _nrt=False, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
 
 
+class _SealedLibrary(JITCodeLibrary):
+    """A kernel that calls its own copies of its helpers.
+
+    Numba would let it call copies that were loaded earlier. Those round differently, so the process that compiles
+    would disagree in the last digits with one that reads the cache.
+    """
+
+    def _optimize_final_module(self) -> None:
+        super()._optimize_final_module()
+        for function in self._final_module.functions:
+            if function.linkage.name == "linkonce_odr":
+                function.linkage = "internal"
+
+
+class _SealingCompiler(Compiler):
+    def define_pipelines(self) -> Any:
+        self.state.library = _SealedLibrary(self.state.targetctx.codegen(), self.state.func_id.func_qualname)
+        self.state.library.enable_object_caching()
+        return super().define_pipelines()
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls: cached on disk, and compiled by one process while others wait."""
     source = Path(function.__code__.co_filename)
     folder = _cache_root() / f"{source.parent.name}-{_source_hash(source.parent)}"
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
-        dispatcher = numba.njit(function, cache=True, nogil=True, _nrt=False, **_OPTIONS)
+        dispatcher = numba.njit(
+            function, cache=True, nogil=True, _nrt=False, pipeline_class=_SealingCompiler, **_OPTIONS
+        )
     finally:
         numba.config.CACHE_DIR = users_folder
     if not hasattr(dispatcher, "compile"):  # NUMBA_DISABLE_JIT

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT, save, spectrum, table
+from tests.helpers import ROOT, contents, save, spectrum, table
 
 
 def test_the_wheel_works_outside_the_checkout_without_mpi_or_tensorflow(doublets, tmp_path):
@@ -33,6 +33,7 @@ def test_the_wheel_works_outside_the_checkout_without_mpi_or_tensorflow(doublets
         (tmp_path / "site" / f"{name}.py").write_text("raise ImportError(name=__name__)")
     before, path = set((tmp_path / "site").rglob("*")), save(tmp_path / "q.txt", spectrum({"MgII": [(0, 12.5, 5)]}))
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "PYTHONDONTWRITEBYTECODE": "1"}
+    environment["NUMBA_CACHE_DIR"] = str(tmp_path / "cache")
 
     def installed(*arguments):
         return subprocess.run(
@@ -40,7 +41,10 @@ def test_the_wheel_works_outside_the_checkout_without_mpi_or_tensorflow(doublets
         )
 
     assert installed("-c", "import hpcvp; print(hpcvp.__file__)").stdout.startswith(str(tmp_path / "site"))
-    assert installed("-m", "hpcvp", "fit", path, "--z", 1, "--resolution", 45000, "--out", "cat.h5").returncode == 0
+    for name in ("cat.h5", "again.h5"):
+        done = installed("-m", "hpcvp", "fit", path, "--z", 1, "--resolution", 45000, "--out", name)
+        assert done.returncode == 0 and ("compiling" in done.stderr) == (name == "cat.h5")
+    assert contents(tmp_path / "cat.h5") == contents(tmp_path / "again.h5")  # compiled just now, and from the cache
     assert table(tmp_path / "cat.h5")["logn"][0] == pytest.approx(12.5, abs=0.03)
     assert "training needs tensorflow" in installed("-m", "hpcvp", "train", doublets, "--out", "model").stderr
     assert set((tmp_path / "site").rglob("*")) == before  # so a read-only install would do
