@@ -15,7 +15,11 @@ def valid_pixels(flux: np.ndarray, error: np.ndarray) -> np.ndarray:
 
 def _edges(centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each pixel's two edges: halfway to its neighbours, except across a gap."""
-    width, steps = pixel_widths(centres), np.diff(centres)
+    steps = centres[1:] - centres[:-1]
+    if steps.max() < 1.5 * steps.min():  # no gap, as is usual
+        edges = np.concatenate([centres[:1] - steps[0] / 2, centres[:-1] + steps / 2, centres[-1:] + steps[-1] / 2])
+        return edges[:-1], edges[1:]
+    width = pixel_widths(centres)
     below, above = np.concatenate([steps[:1], steps]), np.concatenate([steps, steps[-1:]])
     return centres - np.where(below > 1.5 * width, width, below) / 2, centres + np.where(
         above > 1.5 * width, width, above

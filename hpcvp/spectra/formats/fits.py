@@ -35,9 +35,11 @@ def read_fits(path: Path, columns: str | None, targets: slice) -> list[Raw]:
         for hdu in hdus:  # which reads each header only when it comes to it
             if surveys.is_desi(hdu):
                 return surveys.read_desi(hdus, targets)
-            if hdu.size and hdu.is_image:
+            if not hdu.fileinfo()["datSpan"]:  # its size, which astropy would work out afresh from the header
+                continue
+            if hdu.is_image:
                 images.append(hdu)
-            elif hdu.size and "FIBERMAP" not in hdu.name:
+            elif "FIBERMAP" not in hdu.name:
                 rows = table_rows(hdu)
                 if columns is None and surveys.is_sdss(rows):
                     return [surveys.read_sdss(rows, hdus)]

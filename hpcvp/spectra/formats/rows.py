@@ -26,7 +26,8 @@ def table_rows(hdu: Any) -> np.ndarray:
         _layouts[key] = _plain_layout(hdu) if header.startswith(b"XTENSION= 'BINTABLE") else None
     if (layout := _layouts[key]) is not None:
         place["file"].seek(place["datLoc"])
-        return np.frombuffer(place["file"].read(hdu.size), layout, hdu.size // layout.itemsize)
+        count = hdu.header["NAXIS2"]
+        return np.frombuffer(place["file"].read(count * layout.itemsize), layout, count)
     columns = [np.asarray(hdu.data[name]) for name in hdu.columns.names]
     columns = [np.concatenate(list(column))[None] if column.dtype == object else column for column in columns]
     layout = np.dtype(
