@@ -29,6 +29,9 @@ _ALLOWED: dict[str, Range] = {
     "prior.b": (0.5, 300),
     "detection.blue_sigma": (0, 1000),
     "detection.red_sigma": (0, 1000),
+    "complexes.doublets": (0, 1000),
+    "complexes.resolution": (10_000, 300_000),
+    "complexes.interlopers": (0, 10),
     "network.kernels": (1, 64),
     "network.filters": (1, 512),
     "network.dense": (1, 8192),
@@ -73,10 +76,22 @@ class Detection:
 
 
 @dataclass(frozen=True)
-class Network:
-    """One kernel size and one filter count for each convolution, then the widths of the dense layers."""
+class Complexes:
+    """What a "complex" network learns from: the share of each doublet, and mean interlopers per absorber."""
 
-    kind: Literal["compact", "paper"]
+    doublets: dict[str, float]
+    resolution: Range
+    interlopers: float
+
+
+@dataclass(frozen=True)
+class Network:
+    """One kernel size and one filter count for each convolution, then the widths of the dense layers.
+
+    A "complex" network has a level for each convolution, and each level has half the pixels of the last.
+    """
+
+    kind: Literal["compact", "paper", "complex"]
     kernels: tuple[int, ...]
     filters: tuple[int, ...]
     dense: tuple[int, ...]
@@ -128,6 +143,7 @@ class Recipe:
     instrument: Instrument
     prior: Prior
     detection: Detection
+    complexes: Complexes
     network: Network
     training: Training
     tune: Tune
@@ -243,5 +259,9 @@ def _check_together(recipe: Recipe) -> None:
     edge = recipe.instrument.velocity[-1]
     if max(map(abs, recipe.prior.v)) > edge:
         raise InputError(f"prior.v reaches beyond the pixels, which end at ±{edge:.0f} km/s; narrow it, or add pixels")
+    if recipe.network.kind == "complex" and not sum(recipe.complexes.doublets.values()) > 0:
+        raise InputError("complexes.doublets has no share above 0; give one, such as { MgII = 1 }")
+    if recipe.network.kind == "complex" and recipe.instrument.pixels < 2 * 2 ** len(recipe.network.kernels):
+        raise InputError("network.kernels has more levels than instrument.pixels can be halved; add pixels")
     if len(recipe.network.kernels) != len(recipe.network.filters):
         raise InputError("network.kernels and network.filters differ in length; give one of each per convolution")

@@ -55,7 +55,7 @@ def fit(task):
     reach = ((clouds[:, V] - clouds[:, B]).min() - 20, (clouds[:, V] + clouds[:, B]).max() + 20)
     engine = Engine(observations, IONS, reach, widths="auto", alpha=True)
     search = Decomposition(engine, "spic-h" if criterion == TRUTH else criterion)
-    search.run(truth, grow=False) if criterion == TRUTH else search.run(search.proposer.first_clouds())
+    search.prune(truth) if criterion == TRUTH else search.grow()
     return task, search.history[:1] if criterion == TRUTH else search.history, engine.pixels
 
 

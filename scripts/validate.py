@@ -11,19 +11,20 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
 import hpcvp
 from hpcvp import flags
-from hpcvp.fitting.decompose import Decomposition
+from hpcvp.fitting.decompose import LIKELY, Decomposition
 from hpcvp.fitting.engine import Engine
 from hpcvp.fitting.measure import measure
 from hpcvp.physics.atomic import C_KMS, atomic_table
 from hpcvp.physics.instrument import Instrument
-from hpcvp.physics.scene import COLUMN, B, V
+from hpcvp.physics.scene import ABSENT, COLUMN, B, V
 from hpcvp.recipe import load_recipe
 from hpcvp.simulate.complexes import draw_clouds, observe_complex
-from hpcvp.stages.absorber import network_start
 from hpcvp.stages.pairing import match_survey
+from hpcvp.stages.proposal import decompose, propose
 from hpcvp.store.catalogue import open_catalogue
 from hpcvp.store.doublets import open_doublets
 from hpcvp.store.mocks import read_truth
@@ -113,47 +114,62 @@ def noise():
     print(f"coverage of v, log N, b in {len(held)} spectra: {np.mean(held, axis=0)}")
 
 
-def solved(observations, clouds, start, alpha=False):
-    """The measurement of one mock absorber, and the seconds that its decomposition took."""
-    began = time.perf_counter()
+def searcher(observations, clouds, alpha=False):
     engine = Engine(observations, IONS, (clouds[:, V].min() - 60, clouds[:, V].max() + 60), widths="auto", alpha=alpha)
-    search = Decomposition(engine, "spic-h")
-    if isinstance(start, str):
-        first = search.proposer.first_clouds()
-        model = search.run(network_start(engine, first) if start == "network" else first)
-    else:
-        model = search.run(start, grow=False)
+    return engine, Decomposition(engine, "spic-h")
+
+
+def solved(observations, clouds, start, alpha=False):
+    """The measurement of one mock absorber, and the seconds that its decomposition took. ``start`` may be clouds."""
+    began = time.perf_counter()
+    engine, search = searcher(observations, clouds, alpha)
+    model = decompose(engine, search, start) if isinstance(start, str) else search.prune(start)
     seconds = time.perf_counter() - began
-    return measure(engine, model, criterion="spic-h", seed=0), seconds
+    return measure(engine, model, criterion="spic-h", seed=0, rivals=search.judge.rivals), seconds
+
+
+def proposals_right(observations, clouds, kept):
+    """How many of the network's clouds pair off with a ``kept`` one within a resolution element; and both counts."""
+    engine, search = searcher(observations, clouds)
+    rows, chances = propose(engine, search.proposer)
+    proposed = rows[(chances >= LIKELY) & (rows[:, -1] <= ABSENT), V]
+    kept = np.array([row["v"] for row in kept.components if row["ion"] == "MgII" and "v" in row])
+    close = abs(proposed[:, None] - kept) <= C_KMS / Instrument().resolution
+    return close[linear_sum_assignment(close, maximize=True)].sum(), len(kept), len(proposed)
 
 
 def decomposition():
     """MgII + FeII absorbers from the priors of real ones, at S/N 15 to 70, with 0.3 interlopers each."""
     gaps, pulls, seconds = {"network": [], "residuals": []}, [], {"network": [], "residuals": []}
+    counts = np.zeros(3)
     for number in range(500):
         rng = np.random.default_rng([SEED, number])
         clouds = draw_clouds(IONS, rng)
         observations, truth = observe_complex(
             clouds, IONS, LINES, Instrument(), rng.uniform(15, 70), rng, interlopers=0.3
         )
-        yardstick = solved(observations, clouds, truth)[0].system["spic_h"]
+        yardstick = solved(observations, clouds, truth)[0]
+        counts += proposals_right(observations, clouds, yardstick)
         for start in ("residuals", "network"):
             result, spent = solved(observations, clouds, start)
-            gaps[start].append(result.system["spic_h"] - yardstick)
+            gaps[start].append(result.system["spic_h"] - yardstick.system["spic_h"])
             seconds[start].append(spent)
         for ion, total in enumerate(result.totals):
-            if not total["flags"]:
+            if not total["flags"] & ~flags.SINGULAR:
                 pulls.append(
                     (ion, (total["logn"] - np.log10(np.sum(10 ** clouds[:, COLUMN + ion]))) / total["logn_err"])
                 )
+    print(
+        f"the network alone finds {counts[0] / counts[1]:.1%}, and {counts[0] / counts[2]:.1%} of its clouds are right"
+    )
     for start, values in gaps.items():
         print(
             f"from {start}: SpIC within 2 of the truth's in {np.mean(np.array(values) <= 2):.1%}; "
-            f"mean {np.mean(seconds[start][1:]) * 1e3:.0f} ms"
+            f"mean {np.mean(seconds[start][1:]) * 1e3:.1f} ms"
         )
     for ion, name in enumerate(IONS):
         own = np.array([pull for index, pull in pulls if index == ion])
-        print(f"unsaturated {name} totals within 2σ: {np.mean(abs(own) < 2):.1%} of {len(own)}")
+        print(f"{len(own)} thin {name} totals: {np.mean(abs(own) < 1):.1%} in 1σ, {np.mean(abs(own) < 2):.1%} in 2σ")
     right = {True: [], False: []}
     for number in range(1500):
         rng, is_single = np.random.default_rng([SEED, 1, number]), number < 1000
@@ -164,6 +180,36 @@ def decomposition():
         right[is_single].append(solved(observations, clouds, "network")[0].system["n_components"] - len(clouds))
     print(f"single clouds split: {np.mean(np.array(right[True]) > 0):.1%} of 1000")
     print(f"well-separated clouds counted right: {np.mean(np.array(right[False]) == 0):.1%} of 500")
+
+
+def real():
+    """The echelle absorbers in ../shared/spectra, from each start."""
+    folder = Path(__file__).parents[2] / "shared/spectra"
+    sightlines = [
+        ("pg0117/hires.txt.gz", 55600, {"z_qso": 1.49}),
+        ("pg0117/uves.txt.gz", 60000, {"z_qso": 1.49}),
+        ("formats/HE0940m1050m.txt.gz", 45000, {"z_qso": 3.09}),
+        ("he0515-uves/uves580.dat", 55000, {"z": 0.94063}),
+        ("he0515-uves/uves580.dat", 55000, {"z": 1.15, "ion": "FeII"}),
+        ("he0515-bhros/*.fits", 140000, {"z": 1.15}),
+    ]
+    gaps, seconds = [], {"residuals": 0.0, "network": 0.0}
+    for pattern, resolution, options in sightlines:
+        spectra, found = [hpcvp.read_spectrum(path, resolution) for path in sorted(folder.glob(pattern))], {}
+        for start in seconds:
+            began = time.perf_counter()
+            found[start] = hpcvp.fit_spectrum(spectra, start=start, **options)
+            seconds[start] += time.perf_counter() - began
+        systems, others = found["network"]["systems"], found["residuals"]["systems"]
+        gaps += list(systems["spic_h"] - others["spic_h"])
+        for row in found["network"]["totals"]:
+            if np.isfinite(row["logn"]):
+                print(
+                    f"{pattern} z = {systems['z'][row['system']]:.4f}, χ²/dof "
+                    f"{(systems['chi2'] / systems['dof'])[row['system']]:.2f}: {row['ion']} "
+                    f"{'>' * bool(row['flags'] & flags.LOWER_LIMIT)}{row['logn']:.2f} ± {row['logn_err']:.2f}"
+                )
+    print(f"SpIC from the network less that from residuals: mean {np.mean(gaps):+.1f} over {len(gaps)}; {seconds}")
 
 
 def alpha():
@@ -219,7 +265,7 @@ def injections():
         )
 
 
-for section in (doublets, noise, decomposition, alpha, survey, injections):
+for section in (doublets, noise, decomposition, real, alpha, survey, injections):
     if section.__name__ in sys.argv[2:] or not sys.argv[2:]:
         print(f"\n{section.__name__}: {section.__doc__}", flush=True)
         section()

@@ -1,42 +1,32 @@
-"""Growing a model by generations, with an information criterion as the judge (Webb et al. 2021).
+"""Growing a model by generations (Webb et al. 2021).
 
-A trial refits only the clouds that its change touches, on their own pixels. A generation keeps the best
-child, together with the best in every other part of the absorber, and then refits the whole. A trial that
-failed is not repeated until something near it changes. So the cost grows about linearly with the clouds.
+A generation keeps the best child, together with the best in every other part of the absorber, and then refits the
+whole. The cheap and likely changes are tried first, and the others only when those are spent.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from hpcvp.fitting.criteria import criterion_value
 from hpcvp.fitting.engine import MAX_CLOUDS, Engine, Model
 from hpcvp.fitting.moves import Move, Proposer
 from hpcvp.fitting.solver import Effort
-from hpcvp.physics.scene import ABSENT, ALPHA, COLUMN, THERMAL, B, V
+from hpcvp.fitting.trials import MOST_EFFORT, Child, Judge, parameter_counts
+from hpcvp.physics.scene import ABSENT, ALPHA, COLUMN, B, V
 
-# A companion ion whose lines add up to less than this in χ² does not pay for its parameter.
-_ION_EVIDENCE = 4.0
-# A new interloper must beat its penalty by this too, since noise has every pixel in which to imitate one. And
-# beside an absorber a weak line is likelier its own than not, so a near tie goes to the cloud.
-_INTERLOPER_MARGIN, _OWNERSHIP_MARGIN = 8.0, 2.0
-# Companions do not absorb where the lead ion plainly does not. A cloud like that is an interloper.
-_ORPHAN_LEAD, _ORPHAN_RATIO, _ORPHAN_PENALTY = 16.0, 8.0, 40.0
-# Noise can dress a lone cloud as two in many ways, and the bare criterion falls for it in 3% of cases.
-_SPLIT_MARGIN = 6.0
-# No parameter costs less than the first of these, and no cloud more than the second.
-_LEAST_PENALTY, _MOST_PENALTY = 2.0, 45.0
-_FEW_CLOUDS = 12
-_MOST_REPEATS = 3
-_LEAST_GAIN = 0.05
-_MOST_NEIGHBOURS = 5
-# A cloud wider than this share of its segment trades off with the continuum, which must then be free too.
-_BROAD_SHARE = 0.15
-# The bound on one absorber's cost, in generations and in the engine's units. Counted, not timed, so that the
-# result does not depend on the machine.
-_MOST_GENERATIONS, _MOST_EFFORT = 80, 400_000
-_TRIAL, _POLISH = Effort(30, 0.1), Effort(25, 0.1)
+_MOST_GENERATIONS = 80
+_POLISH = Effort(25, 0.1)
 _SPIKE_SIGMAS = 4.5
+#: A network's cloud starts in the model from this probability.
+LIKELY = 0.3
+# From this one it is no chance find, and so needs no margin.
+_FORESEEN = 0.15
+# A proposal that needs more generations than this was not near the answer.
+_TRUSTED_GENERATIONS = 5
+# An added cloud that fails by less than this may still let another go, at a gain of at least the second.
+_NEAR_MISS, _LEAST_EXCHANGE = 6.0, 0.5
+Step = Callable[[Model], list[Move]]
 
 
 class Generation(NamedTuple):
@@ -50,96 +40,105 @@ class Generation(NamedTuple):
     dalpha_err: float
 
 
-class _Child(NamedTuple):
-    gain: float
-    move: Move
-    touched: np.ndarray  # the parent's clouds that it replaces
-    rows: np.ndarray
-    pixels: np.ndarray
-    head: np.ndarray
-
-
-def parameter_counts(engine: Engine, model: Model) -> tuple[np.ndarray, np.ndarray]:
-    """Each cloud's k, and which of its ions count: the lead, an interloper's line, and companions that show."""
-    counted = model.evidence > (0, *[_ION_EVIDENCE] * (len(engine.ions) - 2), 0)
-    return 2 + np.maximum(counted.sum(axis=1), 1) + engine.has_temperature(model.clouds, counted), counted
-
-
-def _neighbours(footprints: np.ndarray, pixels: np.ndarray, besides: list[int]) -> np.ndarray:
-    """The clouds whose ``footprints`` lie most under a mask of ``pixels``."""
-    covered = np.concatenate([[0], np.cumsum(pixels)])[footprints]
-    overlap = np.diff(covered).sum(axis=(1, 2)) / np.maximum(np.diff(footprints).sum(axis=(1, 2)), 1)
-    overlap[besides] = 0
-    return np.argsort(-overlap, kind="stable")[: min(_MOST_NEIGHBOURS, int(np.count_nonzero(overlap)))]
-
-
-def _margin(model: Model, move: Move, neighbours: int) -> float:
-    """By how much a child must beat its parent. The reverse change gets the same as a bonus."""
-    loose = int(np.count_nonzero(move.new[:, -1] > ABSENT) - np.count_nonzero(~model.is_metal[list(move.old)]))
-    if loose:
-        return loose * (_OWNERSHIP_MARGIN if len(move.new) == len(move.old) else _INTERLOPER_MARGIN)
-    is_alone = neighbours + min(len(move.new), len(move.old)) <= 1
-    return _SPLIT_MARGIN * is_alone * float(np.sign(len(move.new) - len(move.old)))
-
-
 class Decomposition:
     """One absorber's search for its model. ``history`` lists the generations."""
 
     def __init__(self, engine: Engine, criterion: str) -> None:
-        self._engine, self._criterion = engine, criterion
-        self.proposer = Proposer(engine)
+        self._engine = engine
+        self.judge, self.proposer = Judge(engine, criterion), Proposer(engine)
         self.history: list[Generation] = []
-        self._failed: list[tuple[str, float]] = []
-        self._made: list[tuple[str, int]] = []
 
-    def score(self, model: Model) -> float:
-        """The criterion that the model will have once its faint companions are dropped."""
-        k, counted = parameter_counts(self._engine, model)
-        chi2, strength = model.chi2 + model.evidence[~counted].sum(), (model.strength * counted).sum(axis=1)
-        lead, companion = model.evidence[:, 0], model.evidence[:, 1:-1].max(axis=1, initial=0)
-        if (orphans := (lead < _ORPHAN_LEAD) & (companion > _ORPHAN_RATIO * np.maximum(lead, 1))).any():
-            chi2 += _ORPHAN_PENALTY * self._engine.lead_is_visible(model.clouds[orphans, V]).sum()
-        return criterion_value(self._criterion, chi2, k, strength, int(np.count_nonzero(self._engine.weight)))
+    def grow(self) -> Model:
+        """The best model reached from a cloud at each peak of the optical depth."""
+        # With the calibration free from the first step, a continuum would sink to meet clouds not yet found.
+        steps: list[Step] = [self._growth, lambda model: self.proposer.pruning(model, thorough=True), self._long_shots]
+        return self._run("peaks", self.proposer.first_clouds(), steps, calibrated=False)
 
-    def run(self, clouds: np.ndarray, *, grow: bool = True) -> Model:
-        """The best model reached from these first ``clouds``. Without ``grow``, they are only fitted,
-        and pruned by the bare criterion.
+    def confirm(self, clouds: np.ndarray, chances: np.ndarray) -> Model:
+        """The best model reached from a network's ``clouds``, which have these probabilities.
+
+        Its unlikely clouds take the place of the long shots, unless it proves wrong, or Δα/α is at stake.
         """
-        self._is_growing = grow
-        with self._engine.preferring_thin():
-            model, finished = self._evolve(clouds, grow)
+        hunches = [
+            Move("hunch", row[V], (), row[None], is_bare=chance >= _FORESEEN)
+            for row, chance in zip(clouds, chances, strict=True)
+            if chance < LIKELY
+        ]
+
+        def fallback(model: Model) -> list[Move]:
+            is_needed = self._engine.alpha or len(self.history) > _TRUSTED_GENERATIONS
+            return self.proposer.pruning(model, thorough=True) + self._long_shots(model) if is_needed else []
+
+        steps = [
+            self._growth,
+            lambda model: _bare(self.proposer.pruning(model, thorough=False)),
+            lambda _: hunches,
+            fallback,
+        ]
+        return self._run("network", clouds[chances >= LIKELY], steps, calibrated=True)
+
+    def prune(self, clouds: np.ndarray) -> Model:
+        """These clouds, fitted, less those that the bare criterion does not keep."""
+        return self._run(
+            "given", clouds, [lambda model: _bare(self.proposer.pruning(model, thorough=True))], calibrated=True
+        )
+
+    def _growth(self, model: Model) -> list[Move]:
+        """Heat must compete with the splits, since two cold clouds can pass for a warm one."""
+        return self.proposer.growth(model, thorough=False) + self.proposer.heating(model)
+
+    def _long_shots(self, model: Model) -> list[Move]:
+        return [] if self._engine.is_unresolved else self.proposer.growth(model, thorough=True)
+
+    def _run(self, start: str, clouds: np.ndarray, steps: list[Step], *, calibrated: bool) -> Model:
+        engine = self._engine
+        with engine.preferring_thin():
+            model = engine.fit(Model(np.zeros(engine.scene.head), clouds[:MAX_CLOUDS]), _POLISH, calibrate=calibrated)
+            self._record(start, model)
+            model, finished = self._evolve(model, steps, calibrated=calibrated)
             model = self._without_faint_ions(model)
-        model = self._engine.fit(model, Effort(0))
+        model = engine.fit(model, Effort(0))
         self._record("final", model)
         return model._replace(converged=finished and len(model.clouds) < MAX_CLOUDS)
 
-    def _evolve(self, clouds: np.ndarray, grow: bool) -> tuple[Model, bool]:
-        engine = self._engine
-        model = Model(np.zeros(engine.scene.head), clouds[:MAX_CLOUDS])
-        # With the calibration free from the first step, a continuum would sink to meet clouds not yet found.
-        model = engine.fit(model, _POLISH, calibrate=not grow)
-        self._record("start", model)
-        calibrated, finished = not grow, False
-        while len(self.history) < _MOST_GENERATIONS and engine.effort_spent < _MOST_EFFORT and not finished:
-            children = self._try(model, self.proposer.growth(model, thorough=False)) if grow else []
-            if not children and not calibrated:
-                model, calibrated = engine.fit(model, _POLISH), True
-                self._failed.clear()
-                continue
-            children = children or self._try(model, list(self.proposer.pruning(model)))
-            children = children or (
-                self._try(model, self.proposer.growth(model, thorough=True))
-                if grow and not engine.is_unresolved
-                else []
-            )
-            if children:
+    def _evolve(self, model: Model, steps: list[Step], *, calibrated: bool) -> tuple[Model, bool]:
+        """The last generation, and whether nothing more could improve it."""
+        engine, judge, may_grow = self._engine, self.judge, len(steps) > 1
+        while len(self.history) < _MOST_GENERATIONS and engine.effort_spent < MOST_EFFORT:
+            tried = (judge.children(model, step(model)) for step in (steps if calibrated else steps[:1]))
+            if children := next(filter(None, tried), None):
                 calibrated |= len(self.history) >= 2 or engine.alpha
-                model = self._adopt(model, children, calibrate=calibrated)
-            elif grow and self._mask_spikes():
-                model = engine.fit(model, _POLISH)
+                model, move = self._adopt(model, children, calibrate=calibrated), children[0].move.kind
+                self._record(move, model)
+            elif not calibrated:
+                model, calibrated, judge.rivals, judge.near_misses = engine.fit(model, _POLISH), True, [], []
+            elif may_grow and self._mask_spikes():
+                model, judge.near_misses = engine.fit(model, _POLISH), []
+            elif (better := self._exchange(model)) is not None:
+                model = better
+                self._record("exchange", model)
             else:
-                finished = True
-        return model, finished
+                return model, True
+        return model, False
+
+    def _exchange(self, model: Model) -> Model | None:
+        """A better model that has the nearest miss in place of another cloud, if there is one.
+
+        Such a model lies beyond a ridge that neither adding nor removing would cross alone.
+        """
+        judge, rivals = self.judge, self.judge.rivals
+        added = [each for each in judge.near_misses if len(each.rows) > len(each.touched) > 0]
+        child = max(added, key=lambda each: each.gain, default=None)
+        if child is None or child.gain < -_NEAR_MISS:
+            return None
+        larger = self._adopt(model, [child], calibrate=True)
+        newest = int(abs(larger.clouds[:, [V, B]] - child.rows[-1, [V, B]]).sum(axis=1).argmin())
+        moves = [move for move in self.proposer.pruning(larger, thorough=False) if len(move.old) == len(move.new) + 1]
+        smaller = judge.children(larger, _bare([move for move in moves if move.old != (newest,)]))
+        if smaller and judge.score(larger) - smaller[0].gain < judge.score(model) - _LEAST_EXCHANGE:
+            return self._adopt(larger, smaller[:1], calibrate=True)
+        judge.rivals = rivals
+        return None
 
     def _record(self, move: str, model: Model) -> None:
         engine, metals = self._engine, int(model.is_metal.sum())
@@ -152,76 +151,16 @@ class Decomposition:
                 len(model.clouds) - metals,
                 k,
                 model.chi2,
-                self.score(model),
+                self.judge.score(model),
                 *(1e-6 * value for value in alpha),
             )
         )
 
-    def _try(self, model: Model, moves: list[Move]) -> list[_Child]:
-        """The children that beat their parent, best first."""
-        engine, children = self._engine, []
-        moves = [
-            move
-            for move in moves
-            if not any(kind == move.kind and abs(at - move.at) < engine.sigma for kind, at in self._failed)
-        ]
-        moves = [move for move in moves if self._made.count((move.kind, round(move.at / engine.sigma))) < _MOST_REPEATS]
-        if not moves:
-            return []
-        footprints, parent, squares = engine.footprints(model.clouds), self.score(model), engine.residual**2
-        for move in moves:
-            if len(model.clouds) + len(move.new) - len(move.old) > MAX_CLOUDS or engine.effort_spent > _MOST_EFFORT:
-                continue
-            child = self._child(model, move, footprints, parent, squares)
-            if child.gain > _LEAST_GAIN:
-                children.append(child)
-            else:
-                self._failed.append((move.kind, move.at))
-        return sorted(children, key=lambda child: -child.gain)
-
-    def _child(self, model: Model, move: Move, footprints: np.ndarray, parent: float, squares: np.ndarray) -> _Child:
-        engine, old = self._engine, list(move.old)
-        changed = np.concatenate([model.clouds[old], move.new])
-        core = engine.footprint(changed)
-        neighbours = _neighbours(footprints, core, old)
-        margin = _margin(model, move, len(neighbours)) if self._is_growing else 0.0
-        # Among few clouds Δα/α can stand in for a missing one, so a trial must be free to take it back.
-        is_whole = engine.alpha and len(model.clouds) <= _FEW_CLOUDS
-        neighbours = np.delete(np.arange(len(model.clouds)), old) if is_whole else neighbours
-        is_whole |= move.kind == "remove" and changed[0, B] > _BROAD_SHARE * (engine.reach[1] - engine.reach[0]) / 2
-        still = np.ones(len(model.clouds), bool)
-        still[old], still[neighbours] = False, False
-        moving = np.concatenate([model.clouds[neighbours], move.new])
-        trial, held = Model(model.head, np.concatenate([model.clouds[still], moving])), int(still.sum())
-
-        pixels = engine.footprint(np.concatenate([changed, moving]), margin=3) | is_whole
-        free = engine.free_parameters(trial.clouds)
-        free[:held] = False
-        problem, n = engine.problem(trial, free, engine.spans(pixels), calibrate=is_whole)
-        elsewhere = squares[~pixels].sum()
-        least_gain = _LEAST_PENALTY if len(move.new) > len(old) or move.kind == "heat" else -_MOST_PENALTY
-        target = model.chi2 - elsewhere - least_gain - max(margin, 0)
-        trial = engine.solve(trial, problem, n, _TRIAL._replace(target=target))
-        gain = -np.inf
-        if trial.chi2 < target:
-            kept = np.array([model.strength[still], model.evidence[still]])
-            strength, evidence = np.concatenate([kept, engine.strengths(trial, held)], axis=1)
-            gain = (
-                parent
-                - margin
-                - self.score(Model(trial.head, trial.clouds, trial.chi2 + elsewhere, strength, evidence))
-            )
-            if gain > 0 and abs(trial.clouds[held:, :THERMAL] - moving[:, :THERMAL]).max(initial=0) > engine.sigma:
-                # A cloud has left the pixels that were fitted, so judge the child on all of them.
-                whole = engine.solve(trial, problem._replace(spans=engine.everywhere), 0, _TRIAL)
-                gain -= whole.chi2 - trial.chi2 - elsewhere
-        return _Child(gain, move, np.flatnonzero(~still), trial.clouds[held:], core, trial.head)
-
-    def _adopt(self, model: Model, children: list[_Child], *, calibrate: bool) -> Model:
+    def _adopt(self, model: Model, children: list[Child], *, calibrate: bool) -> Model:
         """The next generation: the best child with those that leave it alone, or, if they clash after all, the
         best only.
         """
-        engine, chosen = self._engine, list[_Child]()
+        engine, chosen = self._engine, list[Child]()
         taken, pixels = np.zeros(len(model.clouds), bool), np.zeros(engine.pixels, bool)
         for child in children:
             grown = len(model.clouds) + len(chosen) >= MAX_CLOUDS and chosen
@@ -234,15 +173,9 @@ class Decomposition:
             fitted = engine.fit(
                 Model(group[0].head, clouds[np.argsort(clouds[:, V], kind="stable")]), _POLISH, calibrate=calibrate
             )
-            if len(group) == 1 or self.score(fitted) < self.score(model) - 0.5 * group[0].gain:
+            if len(group) == 1 or self.judge.score(fitted) < self.judge.score(model) - 0.5 * group[0].gain:
                 break
-        for child in group:
-            rows = np.concatenate([model.clouds[child.touched], child.rows])
-            halves = engine.half_widths(rows)
-            self._failed = [(kind, at) for kind, at in self._failed if not (abs(at - rows[:, V]) < halves).any()]
-        # A change that keeps being undone would be redone for ever.
-        self._made += [(child.move.kind, round(child.move.at / engine.sigma)) for child in group]
-        self._record(group[0].move.kind, fitted)
+        self.judge.note_adopted(model, group)
         return fitted
 
     def _mask_spikes(self) -> bool:
@@ -262,3 +195,7 @@ class Decomposition:
         clouds[:, COLUMN:][~parameter_counts(self._engine, model)[1]] = ABSENT
         clouds = clouds[(clouds[:, COLUMN:] > ABSENT).any(axis=1)]
         return self._engine.fit(Model(model.head, clouds[np.argsort(clouds[:, V], kind="stable")]), Effort(60, 0.01))
+
+
+def _bare(moves: list[Move]) -> list[Move]:
+    return [move._replace(is_bare=True) for move in moves]

@@ -159,6 +159,7 @@ class Engine:
         self.sigma = float(scene.segments["sigma"].min())
         self.is_unresolved = FWHM_PER_SIGMA * self.sigma > UNRESOLVED_FWHM_KMS
         self.effort_spent = 0
+        self._covariance: tuple[np.ndarray, np.ndarray] | None = None
 
         # Whole lines, one row for each segment that they fall in.
         placed = [
@@ -298,7 +299,7 @@ class Engine:
             self.scene.depth[: self.pixels].astype(float),
         )
         n = self.last_count
-        self.curvature = self.work.curvature[: n * n].reshape(n, n).copy()
+        self.curvature, self._covariance = self.work.curvature[: n * n].reshape(n, n).copy(), None
         strength, evidence = self.strengths(fitted)
         return fitted._replace(strength=strength, evidence=evidence)
 
@@ -307,6 +308,10 @@ class Engine:
 
         The bounds act as a very weak prior, so the matrix is never singular.
         """
+        self._covariance = self._covariance or self._invert()
+        return self._covariance
+
+    def _invert(self) -> tuple[np.ndarray, np.ndarray]:
         slot, n, limits = self.last.slot, self.last_count, self.last.limits
         prior = np.ones(n + 1)
         prior[slot] = (limits[:, UPPER] - limits[:, LOWER]) ** -2.0
@@ -315,6 +320,24 @@ class Engine:
         inverse = np.zeros((n + 1, n + 1))  # FIXED points at the last row and column, which stay zero
         inverse[:n, :n] = np.linalg.inv(matrix * scale + 1e-13 * np.eye(n)) * scale
         return inverse[np.ix_(slot, slot)], (inverse.diagonal() * prior > 0.5)[slot]
+
+    def foreseen_gains(self, model: Model, entries: np.ndarray, most: float) -> np.ndarray:
+        """How far χ² would fall, to second order, if each fixed entry of the clouds in a mask rose by up to ``most``.
+
+        Everything that the last ``fit`` varied is taken to follow.
+        """
+        n, count = self.last_count, int(entries.sum())
+        slot = self.last.slot.copy()
+        slot[self.scene.head :][entries.ravel()] = n + np.arange(count)
+        self.solve(model, self.last._replace(slot=slot), n + count, Effort(0))
+        cross = self.work.curvature[n * (n + count) : (n + count) ** 2].reshape(count, -1)
+        owner = np.zeros(n + 1, int)
+        owner[self.last.slot] = np.arange(len(slot))
+        following = cross[:, :n] @ self.covariance()[0][np.ix_(owner[:n], owner[:n])]
+        stiffness = np.maximum(cross[:, n:].diagonal() - (following * cross[:, :n]).sum(axis=1), 1e-9)
+        pull = self.work.gradient[n : n + count] - following @ self.work.gradient[:n]
+        step = np.clip(pull / stiffness, 0, most)
+        return step * (2 * pull - stiffness * step)
 
     def upper_limit(self, model: Model, cloud: int, ion: int) -> float:
         """The 3σ limit on the log N of an ion that a cloud lacks."""

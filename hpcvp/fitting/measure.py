@@ -1,5 +1,6 @@
 """From a fitted model to the numbers that are published, with their errors and flags."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from hpcvp import flags
 from hpcvp.fitting import posterior, widths
 from hpcvp.fitting.criteria import CRITERIA, SPIC_WEIGHTS, criterion_value, spic_penalty
 from hpcvp.fitting.engine import Engine, Model
+from hpcvp.fitting.rivals import Rival, rival_variance
 from hpcvp.fitting.saturation import black_columns, settle_saturation
 from hpcvp.fitting.solver import Effort
 from hpcvp.fitting.verdicts import POOR_SIGMAS, UNBOUNDED_DEX, WIDE_B, chi2_sigmas
@@ -20,6 +22,8 @@ _POOR_OVERALL, _POOR_IN_LINES = 1.3, 1.6
 # An unresolved doublet whose ratio may be below this, at 2σ, may hide saturated clouds.
 _THIN_DOUBLET_RATIO = 1.5
 _THIN_DEPTH = 0.8
+# A total with a larger error than this is not determined at all.
+_MEANINGLESS_DEX = 1.0
 
 
 class Measurement(NamedTuple):
@@ -33,7 +37,15 @@ class Measurement(NamedTuple):
     pixels: dict[str, np.ndarray]
 
 
-def measure(engine: Engine, model: Model, *, criterion: str, seed: int, free: np.ndarray | None = None) -> Measurement:
+def measure(
+    engine: Engine,
+    model: Model,
+    *,
+    criterion: str,
+    seed: int,
+    free: np.ndarray | None = None,
+    rivals: Sequence[Rival] = (),
+) -> Measurement:
     """Measure ``model``, the engine's latest fit. ``free`` is the expert's, where parameters were fixed or tied."""
     is_automatic = free is None
     free = engine.free_parameters(model.clouds) if free is None else free
@@ -80,7 +92,7 @@ def measure(engine: Engine, model: Model, *, criterion: str, seed: int, free: np
     for number, cloud in enumerate([*metals, *np.flatnonzero(~model.is_metal)]):
         shared = {"component": number, "strength": strength[cloud], "penalty": each[cloud]}
         components += [row | shared for row in _cloud_rows(engine, model, cloud, covariance, undetermined, limited)]
-    totals = [_total(engine, model, ion, covariance, components) for ion in range(len(engine.ions) - 1)]
+    totals = [_total(engine, model, ion, covariance, components, rivals) for ion in range(len(engine.ions) - 1)]
     if summary is not None:
         for label, values in zip(("v", "b", "logn"), summary, strict=True):
             columns = (posterior.MEDIAN, posterior.DEVIATION, posterior.LOW, posterior.HIGH)
@@ -108,7 +120,8 @@ def measure(engine: Engine, model: Model, *, criterion: str, seed: int, free: np
     system |= {"n_components": len(metals), "n_interlopers": len(model.clouds) - len(metals)}
     system |= {"logn_total": totals[0]["logn"], "logn_total_err": totals[0]["logn_err"]}
     if engine.alpha:
-        system |= {"dalpha": 1e-6 * model.head[ALPHA], "dalpha_err": 1e-6 * np.sqrt(covariance[ALPHA, ALPHA])}
+        variance = covariance[ALPHA, ALPHA] + rival_variance(rivals, [rival.alpha for rival in rivals])
+        system |= {"dalpha": 1e-6 * model.head[ALPHA], "dalpha_err": 1e-6 * np.sqrt(variance)}
         system["flags"] |= flags.SINGULAR * undetermined[ALPHA]
     if not len(metals):
         components = _limits_alone(engine, model) + [row | {"component": row["component"] + 1} for row in components]
@@ -221,7 +234,9 @@ def _cloud_rows(
     return rows
 
 
-def _total(engine: Engine, model: Model, ion: int, covariance: np.ndarray, components: list[Row]) -> Row:
+def _total(
+    engine: Engine, model: Model, ion: int, covariance: np.ndarray, components: list[Row], rivals: Sequence[Rival]
+) -> Row:
     """An ion's summed column. The errors of blended clouds largely cancel, so it takes the full covariance."""
     clouds, name = np.flatnonzero(model.present[:, ion]), engine.ions[ion]
     if not len(clouds):
@@ -235,7 +250,10 @@ def _total(engine: Engine, model: Model, ion: int, covariance: np.ndarray, compo
     # Clouds with only a limit add nothing to the sum, but each may hold a third of its 3σ limit.
     limits = [row["logn"] for row in components if row["ion"] == name and row["flags"] & flags.UPPER_LIMIT]
     unseen = np.sum((10 ** np.array(limits) / (3 * np.log(10) * columns.sum())) ** 2)
-    error = np.sqrt(max(shares @ covariance[np.ix_(places, places)] @ shares, 0) + unseen)
+    changes = np.array([rival.columns[ion] for rival in rivals]) / columns.sum()
+    unchosen = rival_variance(rivals, np.log10(np.maximum(1 + changes, 0.5)).tolist())
+    error = np.sqrt(max(shares @ covariance[np.ix_(places, places)] @ shares, 0) + unseen + unchosen)
+    bits |= flags.SINGULAR * bool(error > _MEANINGLESS_DEX)
     return {"ion": name, "n_components": len(clouds), "logn": np.log10(columns.sum()), "logn_err": error, "flags": bits}
 
 

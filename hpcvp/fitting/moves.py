@@ -18,12 +18,16 @@ _SCAN_WIDTHS = (1.2, 2.8, 7.0)
 # Gains in χ², before any refit, that earn a trial. Beside other clouds the refit multiplies the gain. Alone in
 # the continuum a cloud needs over 4σ, and an interloper, which has every pixel to choose from, nearly 5σ.
 _ADD_BESIDE, _ADD_ALONE, _SPLIT, _INTERLOPER_BESIDE, _INTERLOPER_ALONE = 3.0, 14.0, 3.5, 8.0, 20.0
-# A cloud that is this sure, as (N/σ_N)², is not tried for removal.
-_SURE = 200.0
+#: A cloud that is this sure, as (N/σ_N)², is tried for removal only as a long shot.
+SURE = 30.0
+# So, from these, as part of another cloud or as an interloper; and as part of two others. From the last, never.
+_DISTINCT, _DISTINCT_OF_THREE, _CERTAIN = 6.0, 1.5, 200.0
 # No split of a cloud whose lines add up to less than this in χ² can pay for itself.
 _WORTH_SPLITTING = 150.0
 # Nor can a temperature, unless two of its ions each add up to this.
 _WORTH_HEATING = 300.0
+# It is tried where it promises this in χ², a third of its penalty.
+_HEAT = 1.5
 _FIRST_PEAK_SIGMAS = 5.0
 _THICKEST_GUESS = 3.0
 
@@ -36,6 +40,7 @@ class Move(NamedTuple):
     old: tuple[int, ...]
     new: np.ndarray
     promise: float = 0.0
+    is_bare: bool = False  # judged by the criterion alone, with no margin
 
 
 class Proposer:
@@ -55,7 +60,24 @@ class Proposer:
             for size in {round(size, 1) or size for size in sizes}
         }
         self._filters = [[taps / taps.max() for taps in filters[round(size, 1) or size]] for size in sizes]
-        self.active = np.ones(len(engine.ions) - 1, bool)  # the ions that new clouds get
+        self._survey()
+
+    def _survey(self) -> None:
+        """Settle which ions show at all, how strong each is beside the lead, and which companion is clearest."""
+        engine = self._engine
+        weight = engine.weight[: engine.pixels].astype(float) ** 2
+        signal, information = self._filtered((1 - engine.flux[: engine.pixels]) * weight, weight, 2)
+        self._signal, self._information = signal[0, self._pixel], information[0, self._pixel]
+        pull, stiffness = self._mix @ signal[:, self._pixel], self._mix**2 @ information[:, self._pixel] + 1e-30
+        sigmas = (pull / np.sqrt(stiffness)).max(axis=0)
+        self._seen = sigmas[0] > 3
+        clearest = sigmas[:, self._seen].max(axis=1, initial=0)
+        self.active = clearest > 3  # the ions that new clouds get
+        self.active[0] = True
+        self.companion = 1 + int(clearest[1:].argmax()) if self.active[1:].any() else None
+        depth = pull[0][:, self._seen].sum(axis=1) / (stiffness[0][:, self._seen].sum(axis=1) + 1e-30)
+        self.ratios = np.clip(depth / max(depth[0], 1e-9), 1e-3, 10) * self.active
+        self.ratios[0] = 1
 
     def _filtered(self, signal: np.ndarray, weight: np.ndarray, widths: int) -> tuple[np.ndarray, np.ndarray]:
         """Σ P·signal and Σ P²·weight around each pixel, for each filter P, with a last pixel of zeros."""
@@ -80,17 +102,12 @@ class Proposer:
         return b, np.sqrt(2) * width / b
 
     def first_clouds(self) -> np.ndarray:
-        """One cloud at each clear peak of the apparent optical depth. Also settles which ions show at all."""
-        engine = self._engine
+        """One cloud at each clear peak of the apparent optical depth."""
+        engine, seen = self._engine, self._seen
         weight = engine.weight[: engine.pixels].astype(float) ** 2
-        signal, information = self._filtered((1 - engine.flux[: engine.pixels]) * weight, weight, 2)
-        sigmas = (self._mix @ signal[:, self._pixel]) / np.sqrt(self._mix**2 @ information[:, self._pixel] + 1e-30)
-        seen = sigmas[:, 0].max(axis=0) > 3
-        self.active[1:] = (sigmas[:, 1:, seen] > 3).any(axis=(0, 2))
-
         cover = self._filtered(weight, weight, 1)[0][0, self._pixel]
-        depth = signal[0, self._pixel] / (cover + 1e-30)
-        noise = np.where(cover > 0, np.sqrt(information[0, self._pixel]) / (cover + 1e-30), 10)
+        depth = self._signal / (cover + 1e-30)
+        noise = np.where(cover > 0, np.sqrt(self._information) / (cover + 1e-30), 10)
         light = np.maximum(1 - depth, np.maximum(2 * noise, 0.02))
         relative = self._mix.sum(axis=0)[:, None]
         line_tau, line_error = -np.log(np.minimum(light, 1.5)) / relative, noise / light / relative
@@ -152,14 +169,6 @@ class Proposer:
             thawed = self._thawed(row)
             if thawed is not row and not engine.is_unresolved:
                 moves.append(Move("widen", row[V], (cloud,), thawed[None], promise))
-            if (
-                engine.widths == "auto"
-                and row[THERMAL] == 0
-                and np.count_nonzero(model.evidence[cloud] > _WORTH_HEATING) > 1
-            ):
-                moves.append(
-                    Move("heat", row[V], (cloud,), thawed[None] + 0.5 * (np.arange(len(row)) == THERMAL), promise)
-                )
             if model.evidence[cloud].sum() > _WORTH_SPLITTING and (
                 thorough or promise > (_ADD_ALONE if engine.is_unresolved else _SPLIT)
             ):
@@ -178,6 +187,19 @@ class Proposer:
                 moves.append(Move("interloper", position, (), row, alone[number, pixel]))
         return sorted(moves, key=lambda move: -move.promise)
 
+    def heating(self, model: Model) -> list[Move]:
+        """A temperature for each cloud whose heavier ions ask to be narrower, or whose saturation may hide that."""
+        cold = np.zeros(model.clouds.shape, bool)
+        cold[:, THERMAL] = (model.clouds[:, THERMAL] == 0) & ((model.evidence > _WORTH_HEATING).sum(axis=1) > 1)
+        if self._engine.widths != "auto" or not cold.any():
+            return []
+        moves, gains = [], self._engine.foreseen_gains(model, cold, 1)
+        for cloud, gain in zip(np.flatnonzero(cold[:, THERMAL]).tolist(), gains, strict=True):
+            row = model.clouds[cloud]
+            if (thawed := self._thawed(row)) is not row or gain > _HEAT:
+                moves.append(Move("heat", row[V], (cloud,), thawed[None] + 0.5 * cold[cloud], gain))
+        return moves
+
     def _thawed(self, row: np.ndarray) -> np.ndarray:
         """A narrow, saturated cloud as a wider, thinner one of about the same equivalent width; any other as it is.
 
@@ -192,28 +214,33 @@ class Proposer:
         thawed[COLUMN:] = np.minimum(row[COLUMN:], ceiling)
         return thawed
 
-    def pruning(self, model: Model) -> Iterator[Move]:
+    def sureness(self, model: Model) -> np.ndarray:
+        """(N/σ_N)² of each cloud in the engine's latest fit."""
+        variance = self._engine.covariance()[0].diagonal()[self._engine.scene.head :].reshape(model.clouds.shape)
+        return 1 / (np.log(10) ** 2 * np.where(model.is_metal, variance[:, COLUMN], variance[:, -1]) + 1e-30)
+
+    def pruning(self, model: Model, *, thorough: bool) -> list[Move]:
         """Removals and mergers of the clouds whose columns are in doubt, and swaps of one kind for the other."""
-        engine, clouds = self._engine, model.clouds
-        variance = engine.covariance()[0].diagonal()[engine.scene.head :].reshape(clouds.shape)[:, COLUMN:]
-        variance = np.where(model.is_metal, variance[:, 0], variance[:, -1])
-        doubtful, halves = np.log(10) ** 2 * variance * _SURE > 1, engine.half_widths(clouds)
-        for cloud, row in enumerate(clouds):
-            if doubtful[cloud]:
-                yield Move("remove", row[V], (cloud,), clouds[:0])
-                yield from self._as_interloper(row, cloud) if model.is_metal[cloud] else ()
+        engine, clouds, moves = self._engine, model.clouds, []
+        sureness, halves = self.sureness(model), engine.half_widths(clouds)
+        sure, distinct, distinct_of_three = (_CERTAIN,) * 3 if thorough else (SURE, _DISTINCT, _DISTINCT_OF_THREE)
+        for cloud, (row, is_metal) in enumerate(zip(clouds, model.is_metal, strict=True)):
+            if sureness[cloud] < sure:
+                moves.append(Move("remove", row[V], (cloud,), clouds[:0]))
             if engine.widths == "auto" and row[THERMAL] > 0:
-                yield Move("cool", row[V], (cloud,), row[None] * (np.arange(len(row)) != THERMAL))
-            if not model.is_metal[cloud]:
-                yield from self._as_metal(row, cloud)
+                moves.append(Move("cool", row[V], (cloud,), row[None] * (np.arange(len(row)) != THERMAL)))
+            if not is_metal:
+                moves += self._as_metal(row, cloud)
+            elif sureness[cloud] < distinct:
+                moves += self._as_interloper(row, cloud)
         order = np.argsort(clouds[:, V]).tolist()
-        for size, kind in ((2, "merge"), (3, "merge 3")):
+        for size, kind, least in ((2, "merge", distinct), (3, "merge 3", distinct_of_three)):
             for group in zip(*(order[at:] for at in range(size)), strict=False):
-                members = list(group)
-                if doubtful[members].sum() >= size - 1 and np.ptp(clouds[members, V]) < 0.6 * (
-                    halves[group[0]] + halves[group[-1]]
-                ):
-                    yield Move(kind, clouds[members, V].mean(), group, _merged(clouds[members]))
+                members, (first, *_, last) = list(group), group
+                are_close = clouds[last, V] - clouds[first, V] < 0.6 * (halves[first] + halves[last])
+                if are_close and sureness[members].min() < least:
+                    moves.append(Move(kind, clouds[members, V].mean(), group, merged(clouds[members])))
+        return moves
 
     def _interloper(self, position: float, b: float, tau: float) -> np.ndarray:
         row = np.full((1, self._engine.scene.stride), ABSENT)
@@ -261,7 +288,7 @@ def _splits(row: np.ndarray, cloud: int, promise: float, thorough: bool) -> list
     return [Move(kind, row[V], (cloud,), pair, promise) for kind, pair in pairs.items()]
 
 
-def _merged(rows: np.ndarray) -> np.ndarray:
+def merged(rows: np.ndarray) -> np.ndarray:
     """One cloud with the column, centre and spread of several."""
     columns = np.where(rows[:, COLUMN:] > ABSENT, 10 ** rows[:, COLUMN:], 0)
     share = columns.sum(axis=1) / columns.sum()

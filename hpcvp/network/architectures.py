@@ -1,36 +1,48 @@
-"""The Keras networks and their losses. Each gives (n, 3, k) for v, log N and b in physical units.
+"""The Keras networks and their losses. Those for one cloud give (n, 3, k) for v, log N and b in physical units.
 
 The paper's network has k = 1, a point. The compact one has k = 3: the mean, and the 16th and 84th percentiles.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import layers, ops
 
+from hpcvp.network.inputs import Shape
+from hpcvp.network.unet import map_loss, map_values, unet
 from hpcvp.recipe import Network
 
 _QUANTILES = np.array([0.158655, 0.841345], np.float32)
 # Widths of intervals are exp(output) times this share of a label's spread, which is about where they end up.
 _TYPICAL_WIDTH = 0.1
 
-Loss = Callable[[Any, Any], Any]
 
+class Design(NamedTuple):
+    """A model, with two functions of the labels and its output.
 
-def build_network(
-    network: Network, shapes: list[tuple[int, ...]], mean: np.ndarray, spread: np.ndarray
-) -> tuple[Any, Loss]:
-    """A new model for inputs of these ``shapes`` and labels of this ``mean`` and ``spread``, with its loss.
-
-    The loss takes the labels and the model's output, and gives one value for each doublet.
+    ``loss`` gives a value for each doublet, and ``values`` gives weights (m, 1), and the true and found values (m, 3).
     """
+
+    model: Any
+    loss: Callable[[Any, Any], Any]
+    values: Callable[[Any, Any], tuple[Any, Any, Any]]
+
+
+def build_network(network: Network, shapes: list[Shape], sample: np.ndarray) -> Design:
+    """A new model for inputs of these ``shapes``. A single cloud's labels are standardised like those in ``sample``."""
     inputs = [keras.Input(shape, name=f"input_{number}") for number, shape in enumerate(shapes)]
+    if network.kind == "complex":
+        return Design(keras.Model(inputs, unet(network, *inputs)), map_loss, map_values)
     body, loss = (_paper, _point_loss) if network.kind == "paper" else (_compact, _distribution_loss)
-    mean, spread = mean[:, None].astype(np.float32), spread[:, None].astype(np.float32)
-    model = keras.Model(inputs, body(network, *inputs) * spread + mean)
-    return model, lambda labels, output: loss((labels[..., None] - mean) / spread, (output - mean) / spread)
+    mean = sample.mean(axis=0)[:, None].astype(np.float32)
+    spread = np.where(sample.std(axis=0) > 0, sample.std(axis=0), 1)[:, None].astype(np.float32)
+    return Design(
+        keras.Model(inputs, body(network, *inputs) * spread + mean),
+        lambda labels, output: loss((labels[..., None] - mean) / spread, (output - mean) / spread),
+        lambda labels, output: (ops.ones_like(labels[:, :1]), labels, output[..., 0]),
+    )
 
 
 def _paper(network: Network, flux: Any) -> Any:

@@ -9,7 +9,9 @@ _CONTINUUM_ERROR = 0.01
 _INTERLOPER_REACH_KMS = 70.0
 
 
-def add_blemishes(flux: np.ndarray, error: np.ndarray, velocity: np.ndarray, rng: np.random.Generator) -> None:
+def add_blemishes(
+    flux: np.ndarray, error: np.ndarray, velocity: np.ndarray, rng: np.random.Generator, *, interlopers: bool = True
+) -> None:
     """Add dead pixels, gaps, continuum errors and unrelated lines to arrays of shape (n, 2, pixels), in place."""
     pixels = len(velocity)
 
@@ -20,7 +22,7 @@ def add_blemishes(flux: np.ndarray, error: np.ndarray, velocity: np.ndarray, rng
     level, slope = rng.normal(0, _CONTINUUM_ERROR, (2, len(rows), 2, 1)).astype(np.float32)
     flux[rows] *= 1 + level + slope * np.linspace(-1, 1, pixels, dtype=np.float32)
 
-    rows = some(_INTERLOPER_SHARE)
+    rows = some(_INTERLOPER_SHARE * interlopers)
     member = rng.integers(2, size=len(rows))
     centre, width, depth = rng.uniform(
         [-_INTERLOPER_REACH_KMS, 3, 0], [_INTERLOPER_REACH_KMS, 12, 0.8], (len(rows), 3)

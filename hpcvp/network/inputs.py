@@ -21,6 +21,8 @@ CHANNELS = 6
 SCALARS = 6
 # A pixel this many times noisier than the continuum says nothing.
 _USELESS_NOISE = 5.0
+#: Of one row of an input. None stands for any length.
+Shape = tuple[int | None, ...]
 
 
 def central_window(recipe: Recipe, velocity: np.ndarray) -> slice:
@@ -90,12 +92,15 @@ class Encoder:
         self._whole = recipe.network.kind == "paper"
         self._window = slice(0, len(velocity)) if self._whole else central_window(recipe, velocity)
         self._finder = build_finder(len(velocity), 1.0)
-        length = self._window.stop - self._window.start
-        self.shapes: list[tuple[int, ...]] = [(length, 2)] if self._whole else [(length, CHANNELS), (SCALARS,)]
+        self._length = length = self._window.stop - self._window.start
+        self.shapes: list[Shape] = [(length, 2)] if self._whole else [(length, CHANNELS), (SCALARS,)]
 
     def __call__(self, flux: np.ndarray, error: np.ndarray) -> list[np.ndarray]:
         if self._whole:
             return [np.ascontiguousarray(np.where(valid_pixels(flux, error), flux, 1).transpose(0, 2, 1))]
-        pixels, scalars = (np.empty((len(flux), *shape), np.float32) for shape in self.shapes)
+        pixels, scalars = (
+            np.empty((len(flux), self._length, CHANNELS), np.float32),
+            np.empty((len(flux), SCALARS), np.float32),
+        )
         _describe(self._finder, flux, error, self._window.start, pixels, scalars)
         return [pixels, scalars]

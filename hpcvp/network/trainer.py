@@ -12,12 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from hpcvp.network.architectures import build_network
+from hpcvp.network.inputs import Shape
 from hpcvp.network.runtime import Averager, quiet
 from hpcvp.recipe import Recipe, Training
 
-#: The network's inputs, and the labels (n, 3).
+#: The network's inputs, and the labels.
 Batch = tuple[list[np.ndarray], np.ndarray]
 _WARM_UP_SHARE = 0.02
+_ANY_LENGTH = 8192
 
 
 def _optimizer(training: Training, steps: int) -> Any:
@@ -41,13 +43,10 @@ def _optimizer(training: Training, steps: int) -> Any:
 class Trainer:
     """A model and its optimizer, kept identical on the ranks of ``averager``. ``steps`` is the whole run's."""
 
-    def __init__(
-        self, recipe: Recipe, shapes: list[tuple[int, ...]], labels: np.ndarray, steps: int, averager: Averager
-    ) -> None:
+    def __init__(self, recipe: Recipe, shapes: list[Shape], labels: np.ndarray, steps: int, averager: Averager) -> None:
         keras.backend.clear_session()
         keras.utils.set_random_seed(recipe.training.seed)
-        spread = np.where(labels.std(axis=0) > 0, labels.std(axis=0), 1)
-        self.model, loss = build_network(recipe.network, shapes, labels.mean(axis=0), spread)
+        self.model, loss, values = build_network(recipe.network, shapes, labels)
         self._averager, self._optimizer = averager, _optimizer(recipe.training, steps)
         model, variables = self.model, self.model.trainable_variables
         self._optimizer.build(variables)
@@ -71,7 +70,7 @@ class Trainer:
 
         def score(inputs: Any, truth: Any) -> Any:
             output = model(inputs, training=False)
-            return loss(truth, output), output[..., 0]
+            return loss(truth, output), *values(truth, output)
 
         self._step = tf.function(step, autograph=False)
         self._score = tf.function(score, autograph=False, reduce_retracing=True)
@@ -86,12 +85,12 @@ class Trainer:
         return float(np.mean(losses))
 
     def sums(self, batches: Iterable[Batch]) -> np.ndarray:
-        """Rows of Σ1, Σloss, Σy, Σy² and Σ(prediction − y)², for each label y."""
-        sums = np.zeros((5, 3))
+        """Rows of the doublets, their summed loss, and Σw, Σwy, Σwy² and Σw(prediction − y)² for each label y."""
+        sums = np.zeros((6, 3))
         for inputs, truth in batches:
-            losses, found = (tensor.numpy().astype(float) for tensor in self._score(inputs, truth))
-            y = truth.astype(float)
-            for row, terms in enumerate((np.ones_like(y), losses[:, None], y, y**2, (found - y) ** 2)):
+            losses, w, y, found = (tensor.numpy().astype(float) for tensor in self._score(inputs, truth))
+            sums[:2] += [[len(losses)], [losses.sum()]]
+            for row, terms in enumerate((w, w * y, w * y**2, w * (found - y) ** 2), 2):
                 sums[row] += terms.sum(axis=0)
         return sums
 
@@ -110,6 +109,10 @@ class Trainer:
         """The network as an ONNX graph."""
         with tempfile.TemporaryDirectory() as folder, quiet(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self.model([np.zeros((1, *tensor.shape[1:]), np.float32) for tensor in self.model.inputs])
-            self.model.export(f"{folder}/graph.onnx", format="onnx", verbose=False)
+            inputs = [tf.TensorSpec(tensor.shape, name=tensor.name) for tensor in self.model.inputs]
+            self.model(
+                [np.zeros([size or _ANY_LENGTH for size in (1, *each.shape[1:])], np.float32) for each in inputs]
+            )
+            signature = [inputs if len(inputs) > 1 else inputs[0]]
+            self.model.export(f"{folder}/graph.onnx", format="onnx", verbose=False, input_signature=signature)
             return Path(folder, "graph.onnx").read_bytes()

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hpcvp.physics.atomic import INTERLOPER, UNKNOWN, Transition, atomic_table
+from hpcvp.physics.atomic import C_KMS, INTERLOPER, UNKNOWN, Transition, atomic_table
 from hpcvp.physics.instrument import Instrument, noise_terms
 from hpcvp.physics.profile import absorb
-from hpcvp.physics.scene import ABSENT, COLUMN, B, Observation, Stretch, V
+from hpcvp.physics.scene import ABSENT, COLUMN, THERMAL, B, Observation, Stretch, V
 from hpcvp.physics.voigt import OPACITY
+from hpcvp.recipe import Recipe
 from hpcvp.simulate.noise import add_noise_to_spectrum, unit_normals
 
 #: Each lead ion's companions, with the median and the scatter of their log column ratio to it.
@@ -29,6 +30,9 @@ _SPREADS_KMS, _SPREAD_SHARES = np.array([25, 69, 207]) / np.sqrt(2), (0.55, 0.35
 _FURTHEST_KMS = 330.0
 # Hot ions have wider lines.
 _WIDER = {"CIV": 1.9, "SiIV": 1.5, "NV": 1.9, "OVI": 2.8}
+# For training: the chances of seeing 0, 1 or 2 lines of a companion, the scatter of its ln S/N about the doublet's,
+# the share of absorbers with thermal widths, and the range of pixels to the resolution element.
+_COMPANION_LINES, _SNR_SCATTER, _WARM_SHARE, _SAMPLING = (0.22, 0.1, 0.68), 0.25, 0.25, (2.3, 4.5)
 
 
 def draw_clouds(ions: Sequence[str], rng: np.random.Generator, *, count: int | None = None) -> np.ndarray:
@@ -109,3 +113,32 @@ def observe_complex(
             )
         )
     return observations, truth
+
+
+def draw_absorber(
+    recipe: Recipe, snr: float, rng: np.random.Generator
+) -> tuple[list[str], list[Observation], np.ndarray]:
+    """One of a recipe's complexes, within its pixels, on some spectrograph: its ions, observations and true rows."""
+    table, plan = atomic_table(), recipe.complexes
+    shares = np.array(list(plan.doublets.values()))
+    lead = list(plan.doublets)[rng.choice(len(shares), p=shares / shares.sum())]
+    count = rng.choice(3, p=_COMPANION_LINES) * (lead in RATIOS)
+    ions = [lead, *list(RATIOS.get(lead, ()))[: min(count, 1)]]
+    groups = [table.doublet(lead)]
+    if count:
+        lines = sorted(table.ions[ions[1]], key=lambda line: -line.strength)[: 2 + (rng.random() < 0.4)]
+        groups.append([lines[number] for number in rng.permutation(len(lines))[:count]])  # type: ignore[arg-type]
+
+    clouds, edge = draw_clouds(ions, rng), recipe.instrument.velocity[-1]
+    clouds[:, V] = (clouds[:, V] + rng.normal(0, edge / 8) + edge) % (2 * edge) - edge
+    clouds[:, THERMAL] = (rng.random() < _WARM_SHARE) * rng.random(len(clouds))
+    resolution = float(np.exp(rng.uniform(*np.log(plan.resolution))))
+    instrument = Instrument(resolution, C_KMS / resolution / rng.uniform(*_SAMPLING), 0, recipe.instrument.read_noise)
+    observations, truth = list[Observation](), list[np.ndarray]()
+    for group in groups:
+        mean = plan.interlopers * len(group) / 4
+        seen, rows = observe_complex(clouds, ions, group, instrument, snr, rng, interlopers=mean)
+        observations += seen
+        truth.append(rows[len(clouds) if truth else 0 :])
+        snr *= rng.lognormal(0, _SNR_SCATTER)
+    return ions, observations, np.concatenate(truth)

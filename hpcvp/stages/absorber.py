@@ -1,10 +1,8 @@
 """One absorber: the network proposes, least squares refines, the criterion decides, and rows come out."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -15,18 +13,14 @@ from hpcvp.fitting.decompose import Decomposition
 from hpcvp.fitting.engine import MAX_CLOUDS, Engine, Model
 from hpcvp.fitting.measure import Measurement, Row, measure
 from hpcvp.fitting.solver import Effort
-from hpcvp.network.inference import Predictor
-from hpcvp.physics.atomic import C_KMS, COMPANIONS, HIGH_IONS, INTERLOPER, UNKNOWN, atomic_table
-from hpcvp.physics.instrument import lsf_sigma_kms
-from hpcvp.physics.rebin import rebin
-from hpcvp.physics.scene import COLUMN, B, V
+from hpcvp.physics.atomic import C_KMS, COMPANIONS, HIGH_IONS, INTERLOPER, UNKNOWN
 from hpcvp.spectra import cutout
 from hpcvp.spectra.path import NEAR_QUASAR_KMS
 from hpcvp.spectra.search import Absorber
 from hpcvp.stages.expert import starting_rows
+from hpcvp.stages.proposal import decompose
 from hpcvp.stages.sightline import Prepared
 from hpcvp.store.clouds import Cloud
-from hpcvp.store.model import open_model
 
 #: A found absorber below this confidence is flagged doubtful.
 SURE = 0.95
@@ -35,9 +29,6 @@ _CHOICES = {
     "start": ("network", "residuals"),
     "widths": ("auto", "turbulent", "thermal", "both"),
 }
-# The network is asked about a cloud with no neighbour within this many km/s, at resolutions within this factor of its
-# own.
-_ISOLATED_KMS, _SIMILAR_RESOLUTION = 40.0, 2.0
 # A little under the 5σ and 3σ of detection, since the fitted continuum takes its share of a weak line.
 _CONFIRMED_SIGMAS, _CONFIRMED_WIDTH = (4.0, 2.2), 3.5
 Rows = dict[str, list[Row]]
@@ -82,7 +73,7 @@ def fit_absorber(
     )
     widths = "both" if settings.widths == "auto" and absorber.ion in HIGH_IONS else settings.widths
     engine = Engine(observations, ions, (low - margin / 2, high + margin / 2), widths=widths, alpha=settings.alpha)
-    history, free = [], None
+    history, rivals, free = [], [], None
     if listed:
         rows, free = starting_rows(listed, engine, absorber.centre)
         if len(rows) > MAX_CLOUDS:
@@ -92,12 +83,9 @@ def fit_absorber(
         model = engine.fit(Model(np.zeros(engine.scene.head), rows), Effort(300, 0.01), free=free)
     else:
         search = Decomposition(engine, settings.criterion)
-        first = search.proposer.first_clouds()
-        model, history = (
-            search.run(network_start(engine, first) if settings.start == "network" else first),
-            search.history,
-        )
-    result = measure(engine, model, criterion=settings.criterion, seed=settings.seed, free=free)
+        model = decompose(engine, search, settings.start)
+        history, rivals = search.history, search.judge.rivals
+    result = measure(engine, model, criterion=settings.criterion, seed=settings.seed, free=free, rivals=rivals)
 
     near = prepared.z_qso is not None and absorber.centre > C_KMS * math.log1p(prepared.z_qso) - NEAR_QUASAR_KMS
     result.system["flags"] |= (
@@ -161,44 +149,3 @@ def _in_observed_frame(result: Measurement, absorber: Absorber, offsets: dict[in
         "lines": lines,
         "segments": result.segments,
     }
-
-
-@functools.cache
-def _shipped_network() -> tuple[Any, Predictor]:
-    model = open_model()
-    return model, Predictor(model.graph, model.recipe, model.velocity, model.path)
-
-
-def network_start(engine: Engine, clouds: np.ndarray) -> np.ndarray:
-    """``clouds``, with the network's v, b and log N for each isolated one that it can know."""
-    own = np.flatnonzero(engine.line_ion == 0)
-    pair = list(
-        {engine.lines[line]: line for line in own[np.argsort(-engine.line_opacity[own], kind="stable")][::-1]}.values()
-    )[::-1][:2]
-    apart = abs(clouds[:, V, None] - clouds[:, V]) + np.diag(np.full(len(clouds), np.inf))
-    isolated = np.flatnonzero(apart.min(axis=1, initial=np.inf) > _ISOLATED_KMS)
-    if len(pair) < 2 or not len(isolated) or engine.is_unresolved:
-        return clouds
-    model, network = _shipped_network()
-    sharpness = engine.sigma / float(lsf_sigma_kms(model.recipe.instrument.resolution))
-    if (
-        not 1 / _SIMILAR_RESOLUTION < sharpness < _SIMILAR_RESOLUTION
-        or not 1.8 < engine.line_opacity[pair[0]] / engine.line_opacity[pair[1]] < 2.2
-    ):
-        return clouds
-    pixels = np.empty((2, len(isolated), 2, len(model.velocity)), np.float32)
-    for row, cloud in enumerate(isolated):
-        for member, line in enumerate(pair):
-            seen = engine.observations[engine.line_segment[line]]
-            pixels[:, row, member] = rebin(
-                seen.stretch.position - engine.line_position[line] - clouds[cloud, V],
-                seen.flux,
-                seen.error,
-                model.velocity,
-            )
-    v, logn, b = network(model.velocity, *pixels)[:, :, 0].T
-    known = np.isfinite(logn) & (b < 0.9 * model.recipe.prior.b[1])  # at its prior's edge the line may be any width
-    logn += math.log10(atomic_table().doublet(model.recipe.ion)[0].strength / engine.lines[pair[0]].strength)
-    clouds, chosen = clouds.copy(), isolated[known]
-    clouds[chosen, V], clouds[chosen, B], clouds[chosen, COLUMN] = clouds[chosen, V] + v[known], b[known], logn[known]
-    return clouds

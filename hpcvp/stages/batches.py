@@ -6,29 +6,26 @@ from collections.abc import Iterator
 import numpy as np
 
 from hpcvp.errors import InputError
-from hpcvp.network.blemishes import add_blemishes
-from hpcvp.network.inputs import Encoder
 from hpcvp.parallel.team import Team
 from hpcvp.physics.atomic import atomic_table
 from hpcvp.physics.instrument import Instrument
 from hpcvp.recipe import Recipe, load_recipe, recipe_from_dict
-from hpcvp.store.doublets import DoubletSet
+from hpcvp.stages.examples import LABELS, Complexes, SingleClouds
+from hpcvp.store.doublets import COMPLEX, DoubletSet
 
-_LABELS = ("truth/v", "truth/logn", "truth/b")
-_BLOCK_ROWS = 2048
 # Blocks are shuffled together this many at a time.
 _MIXED_BLOCKS = 8
 _LEAST_ROWS, _LEAST_HELD = 32, 8
 # A rank's part of a batch is never smaller: batch statistics need it. More ranks then mean a larger batch.
 _LEAST_BATCH = 16
-_SAMPLE_ROWS = 200_000
 
 
 def training_recipe(data: DoubletSet, recipe: object) -> Recipe:
     """The network and training of ``recipe`` (by default the set's own), with the ion, instrument and prior of
     the data.
     """
-    if not all(data.has(name) for name in _LABELS):
+    is_complex = data.recipe is not None and all(data.has(name) for name in COMPLEX)
+    if not is_complex and not all(data.has(name) for name in LABELS):
         raise InputError(
             f"{data.path}: has no truth/v, truth/logn and truth/b to learn; train on a set from 'hpcvp generate'"
         )
@@ -36,12 +33,18 @@ def training_recipe(data: DoubletSet, recipe: object) -> Recipe:
         raise InputError(f"{data.path}: holds {len(data)} doublets; generate at least {_LEAST_ROWS}, and best 100,000")
     made = recipe_from_dict(data.recipe or _measured_recipe(data), str(data.path))
     wanted = made if recipe is None else load_recipe(recipe)  # type: ignore[arg-type]
-    return dataclasses.replace(made, network=wanted.network, training=wanted.training, tune=wanted.tune)
+    if (wanted.network.kind == "complex") != is_complex:
+        raise InputError(
+            f"{data.path}: holds {'complexes' if is_complex else 'single clouds'}, which a '{wanted.network.kind}' "
+            "network cannot learn; generate and train with one recipe"
+        )
+    plan = dataclasses.replace(made, network=wanted.network, training=wanted.training, tune=wanted.tune)
+    return recipe_from_dict(plan.as_dict(), str(data.path))
 
 
 def _measured_recipe(data: DoubletSet) -> dict:
     """The instrument and prior of a set that its user wrote."""
-    resolution, snr, *labels = data.columns(("resolution", "truth/snr", *_LABELS))
+    resolution, snr, *labels = data.columns(("resolution", "truth/snr", *LABELS))
     if not np.isfinite(labels).all() or not np.ptp(resolution) <= 0.01 * resolution[0]:
         raise InputError(
             f"{data.path}: its truth has gaps or its resolution varies; train on whole labels from one instrument"
@@ -59,9 +62,9 @@ class BatchStream:
     """One rank's batches. Every rank gets the same number of ``steps`` an epoch, or Horovod would deadlock."""
 
     def __init__(self, data: DoubletSet, recipe: Recipe, team: Team) -> None:
-        self._data, self._training, self._rank = data, recipe.training, team.rank
-        self.encode = Encoder(recipe, data.velocity)
-        self._rows = max(1, min(_BLOCK_ROWS, len(data) // 200))
+        self._training, self._rank = recipe.training, team.rank
+        self.examples = (Complexes if recipe.network.kind == "complex" else SingleClouds)(data, recipe)
+        self._rows = max(1, min(self.examples.block_rows, len(data) // 200))
         blocks = np.random.default_rng(recipe.training.seed).permutation(len(data) // self._rows)
         held = max(-(-_LEAST_HELD // self._rows), round(recipe.training.validation * len(blocks)))
         self._held, rest = blocks[:held][team.rank :: team.size], blocks[held:]
@@ -70,33 +73,18 @@ class BatchStream:
         own = len(self._blocks) * self._rows
         self._batch = min(max(recipe.training.batch_size // team.size, _LEAST_BATCH), own)
         self.steps = own // self._batch
-        symmetric = np.allclose(data.velocity, -data.velocity[::-1]) and recipe.prior.v[0] == -recipe.prior.v[1]
-        self._mirrors = recipe.training.blemishes and symmetric
-
-    def sample_labels(self) -> np.ndarray:
-        """Enough labels, the same on every rank, to standardise by."""
-        return np.column_stack(self._data.columns(_LABELS, 0, _SAMPLE_ROWS))
 
     def _read(self, blocks: np.ndarray, rng: np.random.Generator | None) -> list[np.ndarray]:
         """The inputs and labels of some blocks, blemished if there is an ``rng``."""
-        parts = []
-        for start in blocks * self._rows:
-            labels = np.column_stack(self._data.columns(_LABELS, start, start + self._rows)).astype(np.float32)
-            for flux, error, _ in self._data.blocks(start, start + self._rows, self._rows):
-                truth, labels = labels[: len(flux)], labels[len(flux) :]
-                if rng is not None and self._training.blemishes:
-                    add_blemishes(flux, error, self._data.velocity, rng)
-                inputs = self.encode(flux, error)
-                if rng is not None and self._mirrors and rng.random() < 0.5:  # a mirrored doublet is as good as new
-                    inputs[0], truth[:, 0] = inputs[0][:, ::-1], -truth[:, 0]
-                parts.append([*inputs, truth])
+        rng = rng if self._training.blemishes else None
+        parts = [part for start in blocks * self._rows for part in self.examples.read(start, start + self._rows, rng)]
         return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 
     def training(self, epoch: int) -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
         """The ``steps`` batches of one epoch."""
         rng = np.random.default_rng([self._training.seed, epoch, self._rank])
         order, left = rng.permutation(self._blocks), None
-        group = max(_MIXED_BLOCKS, _MIXED_BLOCKS * _BLOCK_ROWS // self._rows)
+        group = max(_MIXED_BLOCKS, _MIXED_BLOCKS * self.examples.block_rows // self._rows)
         for first in range(0, len(order), group):
             arrays = self._read(order[first : first + group], rng)
             if left is not None and len(left[0]):
@@ -109,7 +97,7 @@ class BatchStream:
 
     def validation(self) -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
         """This rank's part of the doublets that are held out, unblemished."""
-        group = max(1, _BLOCK_ROWS // self._rows)
+        group = max(1, self.examples.block_rows // self._rows)
         for first in range(0, len(self._held), group):
             *inputs, labels = self._read(self._held[first : first + group], None)
             yield inputs, labels

@@ -1,6 +1,7 @@
 """``generate``: recipe → doublet set."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,10 @@ from hpcvp.store.stamp import make_stamp
 log = logging.getLogger(__name__)
 # About 60 MB: few files for a large set, and little memory for a rank.
 _SHARD_PIXELS = 16384 * 226
+# Each complex is fitted, so this many are the few seconds that a killed rank may lose.
+_SHARD_COMPLEXES = 512
+#: Given a count and a generator, the datasets of one shard, with ids from 0.
+Draw = Callable[[int, np.random.Generator], dict[str, np.ndarray]]
 
 
 def check_draws(count: int, seed: int, most: int = MAX_COUNT) -> None:
@@ -46,7 +51,8 @@ def generate(
     team, plan = Team(comm), load_recipe(recipe)
     total = plan.count if count is None else count
     check_draws(total, seed)
-    size = min(total, _SHARD_PIXELS // plan.instrument.pixels)
+    is_complex = plan.network.kind == "complex"
+    size = min(total, _SHARD_COMPLEXES if is_complex else _SHARD_PIXELS // plan.instrument.pixels)
     shards = -(-total // size)
     stamp = make_stamp(doublets.KIND, plan.as_dict(), {"count": total, "seed": seed})
     stamp |= {"ion": plan.ion, "resolution": plan.instrument.resolution, "shards": shards}
@@ -54,15 +60,11 @@ def generate(
     with Output(team, Path(out), stamp, folder=True, overwrite=overwrite) as output:
         if output.finished:
             return output.path
-        simulator = DoubletSimulator(plan, size)
+        draw = _complexes(plan) if is_complex else _single_clouds(plan, size)
 
         def simulate(number: int) -> int:
-            count = min(size, total - number * size)
-            flux, error, truth, detected = simulator.draw(count, np.random.default_rng([seed, number]))
-            items = {"flux": flux, "error": error, "velocity": plan.instrument.velocity}
-            items["id"] = number * size + np.flatnonzero(detected)
-            for name, values in truth.items():
-                items[f"truth/{name}"], items[f"undetected/{name}"] = values[detected], values[~detected]
+            items = draw(min(size, total - number * size), np.random.default_rng([seed, number]))
+            items |= {"id": number * size + items["id"], "velocity": plan.instrument.velocity}
             doublets.write_doublets(output.result / doublets.shard_name(number), stamp, items)
             return 1
 
@@ -72,3 +74,22 @@ def generate(
             share_out(team, missing, simulate, advance)
         output.publish()
     return output.path
+
+
+def _single_clouds(recipe: Recipe, most: int) -> Draw:
+    simulator = DoubletSimulator(recipe, most)
+
+    def draw(count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        flux, error, truth, detected = simulator.draw(count, rng)
+        items = {"flux": flux, "error": error, "id": np.flatnonzero(detected)}
+        for name, values in truth.items():
+            items[f"truth/{name}"], items[f"undetected/{name}"] = values[detected], values[~detected]
+        return items
+
+    return draw
+
+
+def _complexes(recipe: Recipe) -> Draw:
+    from hpcvp.stages.lessons import draw_lessons  # it brings in the fitter, which single clouds do not need
+
+    return lambda count, rng: draw_lessons(recipe, count, rng) | {"id": np.arange(count)}

@@ -57,6 +57,8 @@ def _doublets(path: Path) -> list[str]:
     ]
     if data.recipe and path.is_dir():
         draws = json.loads(data.stamp["options"])["count"]
+        if data.recipe["network"]["kind"] == "complex":
+            return [*lines, f"  {_complexes(data.recipe)}"]
         lines += [
             f"  {draws:,} draws, {100 * (1 - len(data) / draws):.1f}% not detected",
             text.prior(data.recipe["prior"]),
@@ -64,13 +66,19 @@ def _doublets(path: Path) -> list[str]:
     return lines
 
 
+def _complexes(recipe: dict[str, Any]) -> str:
+    (low, high), snr = recipe["complexes"]["resolution"], recipe["prior"]["snr"]
+    names = " and ".join(recipe["complexes"]["doublets"])
+    return f"complexes of {names} at R = {low:.0f} to {high:.0f} and S/N {snr[0]:g} to {snr[1]:g}"
+
+
 def _model(path: Path) -> list[str]:
     found = model.open_model(path)
     recipe, last = found.recipe, found.stamp["history"][-1]
+    title = f"{path}: {recipe.network.kind} model of {found.stamp['parameters']:,} parameters, for"
+    subject = [f"{title} {recipe.ion} at R = {recipe.instrument.resolution:.0f}", text.prior(recipe.as_dict()["prior"])]
     return [
-        f"{path}: {recipe.network.kind} model of {found.stamp['parameters']:,} parameters, for "
-        f"{recipe.ion} at R = {recipe.instrument.resolution:.0f}",
-        text.prior(recipe.as_dict()["prior"]),
+        *([f"{title} {_complexes(recipe.as_dict())}"] if recipe.network.kind == "complex" else subject),
         f"  {len(found.stamp['history'])} epochs; held-out R² of v, log N, b: "
         f"{', '.join(f'{value:.4f}' for value in last['r2'])}",
     ]

@@ -63,7 +63,7 @@ def fit_network(
 
     stream, training = BatchStream(data, recipe, team), recipe.training
     trainer = Trainer(
-        recipe, stream.encode.shapes, stream.sample_labels(), stream.steps * training.epochs, Averager(team)
+        recipe, stream.examples.shapes, stream.examples.sample_labels(), stream.steps * training.epochs, Averager(team)
     )
     history, state = team.on_root(lambda: _load(checkpoint))
     say = log.info if verbose and team.is_root else log.debug
@@ -77,14 +77,14 @@ def fit_network(
             loss = trainer.train(stream.training(len(history)), advance)
             # Every rank decides on the same pooled numbers, so none stops alone.
             losses, sums = zip(*team.all_gather((loss, trainer.sums(stream.validation()))), strict=True)
-            count, held_loss, labels, squares, misses = np.sum(sums, axis=0)
+            rows, held_loss, count, labels, squares, misses = np.sum(sums, axis=0)
             if not np.isfinite([*losses, *held_loss]).all():
                 raise InputError(f"{data.path}: training diverged; lower training.learning_rate in the recipe")
             r2 = 1 - misses / np.maximum(squares - labels**2 / count, 1e-12)
             history.append(
                 {
                     "loss": float(np.mean(losses)),
-                    "validation_loss": held_loss[0] / count[0],
+                    "validation_loss": held_loss[0] / rows[0],
                     "r2": r2.tolist(),
                     "rms": np.sqrt(misses / count).tolist(),
                     "seconds": round(time.monotonic() - started, 2),

@@ -18,6 +18,8 @@ from hpcvp.store.stamp import attributes, read_hdf5, write_hdf5
 
 KIND = "doublet set"
 TRUTH = ("v", "logn", "b", "snr")
+#: What a set of complexes adds: a companion's two lines, the strength ratio in each pair, and the clouds to learn.
+COMPLEX = ("complex/flux", "complex/error", "complex/ratio", "complex/clouds")
 PIXEL_RANGE = (8, 8192)
 # Linux heeds no more than about this much of one request.
 _READ_AHEAD_BYTES = 1 << 20
@@ -156,7 +158,7 @@ def _inspect(file: h5py.File, stamp: dict[str, Any], path: Path, start: int) -> 
 
     if stamp.get("kind", KIND) == "catalogue":
         raise refuse("is a catalogue", "give a doublet set")
-    names = ("flux", "error", "velocity", "id", "z", "resolution", *(f"truth/{name}" for name in TRUTH))
+    names = ("flux", "error", "velocity", "id", "z", "resolution", *(f"truth/{name}" for name in TRUTH), *COMPLEX)
     found = {name: item for name in names if isinstance(item := file.get(name), h5py.Dataset)}
     for name in names[:3]:
         if name not in found:
@@ -168,7 +170,7 @@ def _inspect(file: h5py.File, stamp: dict[str, Any], path: Path, start: int) -> 
         )
     for name, item in found.items():
         wanted = {"flux": shape, "error": shape, "velocity": shape[2:]}.get(name, shape[:1])
-        if item.shape != wanted and not (name.startswith("truth") and item.shape[:1] == wanted):
+        if item.shape != wanted and not (name in COMPLEX and item.shape[:1] == wanted):
             raise refuse(f"{name} has shape {item.shape}", f"store it as {wanted}, to match flux")
         if name != "id" and item.dtype.kind not in "fiu":
             raise refuse(f"{name} does not hold numbers")

@@ -31,8 +31,9 @@ def test_a_network_cannot_see_the_errors_inside_a_line():
     assert all(np.array_equal(*pair) for pair in zip(encode(flux, error), encode(flux, leaky), strict=True))
 
 
-def test_the_shipped_model_is_small():
-    assert 1e5 < sum(path.stat().st_size for path in (SHIPPED / "default").iterdir()) < 2e6
+@pytest.mark.parametrize(("name", "most"), [("default", 2e6), ("complexes", 3e6)])
+def test_the_shipped_models_are_small(name, most):
+    assert 1e5 < sum(path.stat().st_size for path in (SHIPPED / name).iterdir()) < most
 
 
 def test_two_horovod_ranks_end_identical_and_as_good_as_one_that_was_killed_and_resumed(doublets, tmp_path):

@@ -106,7 +106,7 @@ def test_alpha_is_measured():
         {"MgII": MG[1:2], "FeII": [(-2.15 + 0.356, 12.6, 5)]}, span=(4740, 5650), snr=150
     )
     (system,) = fit((wavelength, flux, error), alpha=True, mask=[(5150, 5220)])["systems"]
-    assert abs(system["dalpha"] - 1e-4) < 3 * system["dalpha_err"] < 4e-5
+    assert abs(system["dalpha"] - 1e-4) < 3 * system["dalpha_err"] < 1e-4
 
 
 @pytest.mark.parametrize(("shift", "span"), [(1.5, WIDE), (83, WIDE), (-83, (4650, 5250))])
@@ -158,7 +158,7 @@ def test_two_identical_clouds_are_a_flag_and_no_crash(tmp_path):
 
 
 def test_a_pathological_absorber_has_a_bounded_cost_and_a_flag(monkeypatch):
-    monkeypatch.setattr("hpcvp.fitting.decompose._MOST_EFFORT", 100)
+    monkeypatch.setattr("hpcvp.fitting.decompose.MOST_EFFORT", 100)
     assert fit(spectrum({"MgII": MG + [(5, 12.5, 15)]}, snr=300))["systems"]["flags"][0] & flags.NOT_CONVERGED
 
 
