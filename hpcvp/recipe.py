@@ -190,6 +190,11 @@ def recipe_as_toml(values: dict[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def r2_labels(recipe: Recipe) -> str:
+    """What the three R² of training are for."""
+    return "offset from the pixel, log N, ln b" if recipe.network.kind == "complex" else "v, log N, b"
+
+
 def _built_in_names() -> list[str]:
     return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
 

@@ -1,6 +1,6 @@
 """Redo the experiment of Webb et al. (2021): five criteria on synthetic spectra with Δα/α = 5e-6.
 
-    mpiexec -n 2 python scripts/spic_experiment.py OUT_DIR [--structure A.f13 B.f13 C.f13] [--repeats 6]
+    mpiexec -n 2 python scripts/spic_experiment.py OUT_DIR [--structure A.f13 B.f13 C.f13] [--repeats 10]
 
 Three regions are each observed at S/N 50 and 100, with interlopers, and fitted from nothing by each criterion
 and once from the truth. The regions are the clouds of three VPFIT files, or else drawn from our priors.
@@ -16,6 +16,7 @@ import hpcvp
 from hpcvp.fitting.criteria import CRITERIA, SPIC_WEIGHTS
 from hpcvp.fitting.decompose import Decomposition
 from hpcvp.fitting.engine import Engine
+from hpcvp.fitting.measure import measure
 from hpcvp.parallel.sharing import share_out
 from hpcvp.parallel.team import Team, World
 from hpcvp.physics.atomic import C_KMS, atomic_table
@@ -46,7 +47,7 @@ def region_of(path):
 
 
 def fit(task):
-    """The generations of one fit. Every criterion sees the same noise."""
+    """The generations of one fit, its pixels and its quoted error. Every criterion sees the same noise."""
     region, snr, repeat, criterion = task
     clouds, rng = REGIONS[region], np.random.default_rng([region, snr, repeat])
     observations, truth = observe_complex(
@@ -55,14 +56,18 @@ def fit(task):
     reach = ((clouds[:, V] - clouds[:, B]).min() - 20, (clouds[:, V] + clouds[:, B]).max() + 20)
     engine = Engine(observations, IONS, reach, widths="auto", alpha=True)
     search = Decomposition(engine, "spic-h" if criterion == TRUTH else criterion)
-    search.prune(truth) if criterion == TRUTH else search.grow()
-    return task, search.history[:1] if criterion == TRUTH else search.history, engine.pixels
+    if criterion == TRUTH:
+        search.prune(truth)
+        return task, search.history[:1], engine.pixels, search.history[0].dalpha_err
+    result = measure(engine, search.grow(), criterion=criterion, seed=0, rivals=search.judge.rivals)
+    return task, search.history, engine.pixels, result.system["dalpha_err"]
 
 
 def tabulate(results):
-    lines = ["| S/N | Criterion | bias² (ppm²) | variance (ppm²) | χ²/dof | metals | interlopers |", "|---" * 7 + "|"]
+    names = "S/N", "Criterion", "bias² (ppm²)", "variance (ppm²)", "χ²/dof", "metals", "interlopers", "miss/error"
+    lines = [f"| {' | '.join(names)} |", "|---" * len(names) + "|"]
     for snr, criterion in itertools.product((50, 100), (TRUTH, *CRITERIA)):
-        finals = [(history[-1], pixels) for task, history, pixels in results if (task[1], task[3]) == (snr, criterion)]
+        finals = [(history[-1], *rest) for task, history, *rest in results if (task[1], task[3]) == (snr, criterion)]
         values = np.array(
             [
                 (
@@ -71,14 +76,15 @@ def tabulate(results):
                     last.chi2 / (pixels - last.k),
                     last.n_components,
                     last.n_interlopers,
+                    ((last.dalpha - 1e-6 * ALPHA_PPM) / error) ** 2,
                 )
-                for last, pixels in finals
+                for last, pixels, error in finals
             ]
         )
         means, errors = values.mean(axis=0), values.std(axis=0) / np.sqrt(len(values))
         lines.append(
             f"| {snr} | {criterion} | {means[0]:.1f} ± {errors[0]:.1f} | {means[1]:.1f} | "
-            f"{means[2]:.3f} | {means[3]:.1f} | {means[4]:.1f} |"
+            f"{means[2]:.3f} | {means[3]:.1f} | {means[4]:.1f} | {means[5] ** 0.5:.1f} |"
         )
     return "\n".join(lines) + "\n"
 
@@ -93,11 +99,11 @@ def draw(results, path):
     axes[0].set(xlabel="line strength R", ylabel="penalty of a cloud with k = 6")
     axes[0].legend(fontsize=8)
     for snr in (50, 100):
-        sizes = {task[:3]: history[0].k for task, history, _ in results if task[3] == TRUTH}
+        sizes = {task[:3]: history[0].k for task, history, *_ in results if task[3] == TRUTH}
         steps = np.array(
             [
                 (step.k / sizes[task[:3]], (1e6 * step.dalpha - ALPHA_PPM) ** 2, (1e6 * step.dalpha_err) ** 2)
-                for task, history, _ in results
+                for task, history, *_ in results
                 if task[1] == snr and task[3] != TRUTH
                 for step in history[1:]
             ]
@@ -113,7 +119,7 @@ def draw(results, path):
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("out", type=Path)
 parser.add_argument("--structure", type=Path, nargs=3)
-parser.add_argument("--repeats", type=int, default=6)
+parser.add_argument("--repeats", type=int, default=10)
 options, world = parser.parse_args(), World()
 REGIONS = list(map(region_of, options.structure or ())) or [
     draw_clouds(IONS, np.random.default_rng(count), count=count) for count in (12, 18, 25)

@@ -11,8 +11,10 @@ import numpy as np
 
 from hpcvp.fitting.engine import MAX_CLOUDS, Engine, Model
 from hpcvp.fitting.moves import Move, Proposer
+from hpcvp.fitting.rivals import leaders
 from hpcvp.fitting.solver import Effort
-from hpcvp.fitting.trials import MOST_EFFORT, Child, Judge, parameter_counts
+from hpcvp.fitting.trials import FEW_CLOUDS, MOST_EFFORT, Child, Judge, parameter_counts
+from hpcvp.fitting.verdicts import IN_LINE, POOR_SIGMAS, chi2_sigmas
 from hpcvp.physics.scene import ABSENT, ALPHA, COLUMN, B, V
 
 _MOST_GENERATIONS = 80
@@ -22,7 +24,7 @@ _SPIKE_SIGMAS = 4.5
 LIKELY = 0.3
 # From this one it is no chance find, and so needs no margin.
 _FORESEEN = 0.15
-# A proposal that needs more generations than this was not near the answer.
+# A proposal that needs this many generations was not near the answer.
 _TRUSTED_GENERATIONS = 5
 # An added cloud that fails by less than this may still let another go, at a gain of at least the second.
 _NEAR_MISS, _LEAST_EXCHANGE = 6.0, 0.5
@@ -65,14 +67,19 @@ class Decomposition:
             if chance < LIKELY
         ]
 
+        def untried(model: Model) -> list[Move]:
+            return [move for move in hunches if not self.judge.times_made(move)]
+
         def fallback(model: Model) -> list[Move]:
-            is_needed = self._engine.alpha or len(self.history) > _TRUSTED_GENERATIONS
+            inside = self._engine.residual[self._engine.depth > IN_LINE]
+            is_poor = chi2_sigmas(inside @ inside, max(len(inside), 1)) > POOR_SIGMAS
+            is_needed = is_poor or self._engine.alpha or len(self.history) > _TRUSTED_GENERATIONS
             return self.proposer.pruning(model, thorough=True) + self._long_shots(model) if is_needed else []
 
-        steps = [
+        steps: list[Step] = [
             self._growth,
             lambda model: _bare(self.proposer.pruning(model, thorough=False)),
-            lambda _: hunches,
+            untried,
             fallback,
         ]
         return self._run("network", clouds[chances >= LIKELY], steps, calibrated=True)
@@ -96,6 +103,8 @@ class Decomposition:
             model = engine.fit(Model(np.zeros(engine.scene.head), clouds[:MAX_CLOUDS]), _POLISH, calibrate=calibrated)
             self._record(start, model)
             model, finished = self._evolve(model, steps, calibrated=calibrated)
+            if engine.alpha and len(steps) > 1 and len(model.clouds) > FEW_CLOUDS:
+                self._weigh_rivals(model)
             model = self._without_faint_ions(model)
         model = engine.fit(model, Effort(0))
         self._record("final", model)
@@ -107,18 +116,22 @@ class Decomposition:
         while len(self.history) < _MOST_GENERATIONS and engine.effort_spent < MOST_EFFORT:
             tried = (judge.children(model, step(model)) for step in (steps if calibrated else steps[:1]))
             if children := next(filter(None, tried), None):
-                calibrated |= len(self.history) >= 2 or engine.alpha
+                if not calibrated and (len(self.history) >= 2 or engine.alpha):
+                    calibrated = True
+                    judge.forget()
                 model, move = self._adopt(model, children, calibrate=calibrated), children[0].move.kind
                 self._record(move, model)
             elif not calibrated:
-                model, calibrated, judge.rivals, judge.near_misses = engine.fit(model, _POLISH), True, [], []
+                model, calibrated = engine.fit(model, _POLISH), True
+                judge.forget()
             elif may_grow and self._mask_spikes():
-                model, judge.near_misses = engine.fit(model, _POLISH), []
+                model = engine.fit(model, _POLISH)
+                judge.forget()
             elif (better := self._exchange(model)) is not None:
                 model = better
                 self._record("exchange", model)
             else:
-                return model, True
+                return model, engine.effort_spent < MOST_EFFORT
         return model, False
 
     def _exchange(self, model: Model) -> Model | None:
@@ -139,6 +152,20 @@ class Decomposition:
             return self._adopt(larger, smaller[:1], calibrate=True)
         judge.rivals = rivals
         return None
+
+    def _weigh_rivals(self, model: Model) -> None:
+        """Refit the nearest miss at each place whole, since among many clouds a trial holds Δα/α still."""
+        engine, judge = self._engine, self.judge
+        model = engine.fit(model, Effort(0))
+        judge.forget()
+        better = judge.children(model, self.proposer.pruning(model, thorough=False) + self._long_shots(model))
+        changes = [child for child in better + judge.near_misses if len(child.rows) != len(child.touched)]
+        changes = [child for child in changes if child.gain > -np.inf]
+        for number in leaders([each.move.at for each in changes], [each.gain + each.margin for each in changes]):
+            child = changes[number]
+            clouds = np.concatenate([np.delete(model.clouds, child.touched, axis=0), child.rows])
+            rival = engine.fit(Model(model.head, clouds), _POLISH)
+            judge.add_rival(model, child._replace(head=rival.head), judge.score(rival) - judge.score(model))
 
     def _record(self, move: str, model: Model) -> None:
         engine, metals = self._engine, int(model.is_metal.sum())

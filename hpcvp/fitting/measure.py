@@ -12,7 +12,7 @@ from hpcvp.fitting.engine import Engine, Model
 from hpcvp.fitting.rivals import Rival, rival_variance
 from hpcvp.fitting.saturation import black_columns, settle_saturation
 from hpcvp.fitting.solver import Effort
-from hpcvp.fitting.verdicts import POOR_SIGMAS, UNBOUNDED_DEX, WIDE_B, chi2_sigmas
+from hpcvp.fitting.verdicts import IN_LINE, POOR_SIGMAS, UNBOUNDED_DEX, WIDE_B, chi2_sigmas
 from hpcvp.physics.atomic import THERMAL_KMS, UNKNOWN
 from hpcvp.physics.scene import ABSENT, ALPHA, COLUMN, PER_SEGMENT, SHIFT, THERMAL, ZERO, B, V
 
@@ -92,7 +92,7 @@ def measure(
     for number, cloud in enumerate([*metals, *np.flatnonzero(~model.is_metal)]):
         shared = {"component": number, "strength": strength[cloud], "penalty": each[cloud]}
         components += [row | shared for row in _cloud_rows(engine, model, cloud, covariance, undetermined, limited)]
-    totals = [_total(engine, model, ion, covariance, components, rivals) for ion in range(len(engine.ions) - 1)]
+    totals = [_total(engine, model, ion, covariance, components) for ion in range(len(engine.ions) - 1)]
     if summary is not None:
         for label, values in zip(("v", "b", "logn"), summary, strict=True):
             columns = (posterior.MEDIAN, posterior.DEVIATION, posterior.LOW, posterior.HIGH)
@@ -103,6 +103,10 @@ def measure(
                         for suffix, column in zip(("", "_err", "_lo", "_hi"), columns, strict=True)
                     }
         totals[0] |= {"logn": components[0]["logn"], "logn_err": components[0]["logn_err"]}
+    for ion, total in enumerate(totals):
+        shifts = [np.log10(max(1 + rival.growth[ion], 0.5)) for rival in rivals]
+        total["logn_err"] = np.sqrt(total["logn_err"] ** 2 + rival_variance(rivals, shifts))
+        total["flags"] |= flags.SINGULAR * bool(total["logn_err"] > _MEANINGLESS_DEX)
     for row in components:
         floor = engine.narrowest if summary is None else WIDE_B[0]
         row["flags"] |= (
@@ -137,7 +141,7 @@ def _fit_quality(engine: Engine, model: Model) -> Row:
         engine.residual**2
         * np.array([(seen.noise_line / seen.noise_pixel) ** 2 for seen in engine.observations])[engine.segment_of]
     )
-    pixels, absorbed = int(valid.sum()), valid & (engine.depth > 0.02)
+    pixels, absorbed = int(valid.sum()), valid & (engine.depth > IN_LINE)
     poor = False
     for chi2, dof, worst in (
         (squares.sum(), pixels - engine.last_count, _POOR_OVERALL),
@@ -234,9 +238,7 @@ def _cloud_rows(
     return rows
 
 
-def _total(
-    engine: Engine, model: Model, ion: int, covariance: np.ndarray, components: list[Row], rivals: Sequence[Rival]
-) -> Row:
+def _total(engine: Engine, model: Model, ion: int, covariance: np.ndarray, components: list[Row]) -> Row:
     """An ion's summed column. The errors of blended clouds largely cancel, so it takes the full covariance."""
     clouds, name = np.flatnonzero(model.present[:, ion]), engine.ions[ion]
     if not len(clouds):
@@ -250,10 +252,7 @@ def _total(
     # Clouds with only a limit add nothing to the sum, but each may hold a third of its 3σ limit.
     limits = [row["logn"] for row in components if row["ion"] == name and row["flags"] & flags.UPPER_LIMIT]
     unseen = np.sum((10 ** np.array(limits) / (3 * np.log(10) * columns.sum())) ** 2)
-    changes = np.array([rival.columns[ion] for rival in rivals]) / columns.sum()
-    unchosen = rival_variance(rivals, np.log10(np.maximum(1 + changes, 0.5)).tolist())
-    error = np.sqrt(max(shares @ covariance[np.ix_(places, places)] @ shares, 0) + unseen + unchosen)
-    bits |= flags.SINGULAR * bool(error > _MEANINGLESS_DEX)
+    error = np.sqrt(max(shares @ covariance[np.ix_(places, places)] @ shares, 0) + unseen)
     return {"ion": name, "n_components": len(clouds), "logn": np.log10(columns.sum()), "logn_err": error, "flags": bits}
 
 

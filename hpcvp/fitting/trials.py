@@ -26,7 +26,8 @@ _ORPHAN_LEAD, _ORPHAN_RATIO, _ORPHAN_PENALTY = 16.0, 8.0, 40.0
 _SPLIT_MARGIN = 6.0
 # No parameter costs less than the first of these, and no cloud more than the second.
 _LEAST_PENALTY, _MOST_PENALTY = 2.0, 45.0
-_FEW_CLOUDS = 12
+#: Among no more clouds than this, a trial refits them all if Δα/α is free.
+FEW_CLOUDS = 12
 _MOST_REPEATS = 3
 _LEAST_GAIN = 0.05
 _MOST_NEIGHBOURS = 5
@@ -103,11 +104,23 @@ class Judge:
             if child.gain > _LEAST_GAIN:
                 children.append(child)
                 continue
-            before, after = (10 ** rows[:, COLUMN:] for rows in (model.clouds[child.touched], child.rows))
-            change = after.sum(axis=0) - before.sum(axis=0), child.head[ALPHA] - model.head[ALPHA]
-            self.rivals.append(Rival(move.kind, move.at, -child.gain - child.margin, *change))
+            self.add_rival(model, child, -child.gain - child.margin)
             self.near_misses.append(child)
         return sorted(children, key=lambda child: -child.gain)
+
+    def add_rival(self, model: Model, child: Child, deficit: float) -> None:
+        before, after, whole = (
+            (10 ** rows[:, COLUMN:]).sum(axis=0) for rows in (model.clouds[child.touched], child.rows, model.clouds)
+        )
+        growth, shift = (after - before) / np.maximum(whole, 1), child.head[ALPHA] - model.head[ALPHA]
+        self.rivals.append(Rival(child.move.kind, child.move.at, deficit, growth, shift))
+
+    def forget(self) -> None:
+        """Let every change be tried again, as when the data or what is free have changed."""
+        self.rivals, self.near_misses = [], []
+
+    def times_made(self, move: Move) -> int:
+        return self._made.count((move.kind, round(move.at / self._engine.sigma)))
 
     def note_adopted(self, parent: Model, children: list[Child]) -> None:
         """Let what failed near these changes be tried again."""
@@ -122,7 +135,7 @@ class Judge:
         """Whether a change has not just failed. One that keeps being undone would be redone for ever."""
         sigma = self._engine.sigma
         has_failed = any(each.kind == move.kind and abs(each.at - move.at) < sigma for each in self.rivals)
-        return not has_failed and self._made.count((move.kind, round(move.at / sigma))) < _MOST_REPEATS
+        return not has_failed and self.times_made(move) < _MOST_REPEATS
 
     def _child(self, model: Model, move: Move, footprints: np.ndarray, parent: float, squares: np.ndarray) -> Child:
         engine, old = self._engine, list(move.old)
@@ -131,7 +144,7 @@ class Judge:
         neighbours = _neighbours(footprints, core, old)
         margin = 0.0 if move.is_bare else _margin(model, move, len(neighbours))
         # Among few clouds Δα/α can stand in for a missing one, so a trial must be free to take it back.
-        is_whole = engine.alpha and len(model.clouds) <= _FEW_CLOUDS
+        is_whole = engine.alpha and len(model.clouds) <= FEW_CLOUDS
         neighbours = np.delete(np.arange(len(model.clouds)), old) if is_whole else neighbours
         is_whole |= move.kind == "remove" and changed[0, B] > _BROAD_SHARE * (engine.reach[1] - engine.reach[0]) / 2
         still = np.ones(len(model.clouds), bool)

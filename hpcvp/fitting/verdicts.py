@@ -12,6 +12,8 @@ UNRESOLVED_FWHM_KMS = 50.0
 UNBOUNDED_DEX = 0.5
 #: One good fit in 30,000 is called poor.
 POOR_SIGMAS = 4.0
+#: A pixel that the model darkens by more than this is in a line.
+IN_LINE = 0.02
 
 
 def chi2_sigmas(chi2: float, dof: float) -> float:

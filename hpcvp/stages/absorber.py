@@ -8,7 +8,7 @@ import numpy as np
 
 from hpcvp import flags
 from hpcvp.errors import InputError, suggest
-from hpcvp.fitting.criteria import CRITERIA
+from hpcvp.fitting.criteria import CRITERIA, DEFAULT_CRITERION
 from hpcvp.fitting.decompose import Decomposition
 from hpcvp.fitting.engine import MAX_CLOUDS, Engine, Model
 from hpcvp.fitting.measure import Measurement, Row, measure
@@ -38,7 +38,7 @@ Rows = dict[str, list[Row]]
 class Settings:
     """How absorbers are fitted. See ``fit``."""
 
-    criterion: str = "spic-h"
+    criterion: str = DEFAULT_CRITERION
     start: str = "network"
     widths: str = "auto"
     companions: bool = True

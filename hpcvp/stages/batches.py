@@ -11,7 +11,7 @@ from hpcvp.physics.atomic import atomic_table
 from hpcvp.physics.instrument import Instrument
 from hpcvp.recipe import Recipe, load_recipe, recipe_from_dict
 from hpcvp.stages.examples import LABELS, Complexes, SingleClouds
-from hpcvp.store.doublets import COMPLEX, DoubletSet
+from hpcvp.store.doublets import DoubletSet
 
 # Blocks are shuffled together this many at a time.
 _MIXED_BLOCKS = 8
@@ -24,8 +24,7 @@ def training_recipe(data: DoubletSet, recipe: object) -> Recipe:
     """The network and training of ``recipe`` (by default the set's own), with the ion, instrument and prior of
     the data.
     """
-    is_complex = data.recipe is not None and all(data.has(name) for name in COMPLEX)
-    if not is_complex and not all(data.has(name) for name in LABELS):
+    if not data.is_complex and not all(data.has(name) for name in LABELS):
         raise InputError(
             f"{data.path}: has no truth/v, truth/logn and truth/b to learn; train on a set from 'hpcvp generate'"
         )
@@ -33,10 +32,10 @@ def training_recipe(data: DoubletSet, recipe: object) -> Recipe:
         raise InputError(f"{data.path}: holds {len(data)} doublets; generate at least {_LEAST_ROWS}, and best 100,000")
     made = recipe_from_dict(data.recipe or _measured_recipe(data), str(data.path))
     wanted = made if recipe is None else load_recipe(recipe)  # type: ignore[arg-type]
-    if (wanted.network.kind == "complex") != is_complex:
+    if (wanted.network.kind == "complex") != data.is_complex:
         raise InputError(
-            f"{data.path}: holds {'complexes' if is_complex else 'single clouds'}, which a '{wanted.network.kind}' "
-            "network cannot learn; generate and train with one recipe"
+            f"{data.path}: holds {'complexes' if data.is_complex else 'single clouds'}, which a "
+            f"'{wanted.network.kind}' network cannot learn; generate and train with one recipe"
         )
     plan = dataclasses.replace(made, network=wanted.network, training=wanted.training, tune=wanted.tune)
     return recipe_from_dict(plan.as_dict(), str(data.path))

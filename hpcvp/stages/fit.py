@@ -17,6 +17,7 @@ from hpcvp.stages.absorber import Rows, Settings, fit_absorber, is_confirmed
 from hpcvp.stages.expert import listed_absorbers
 from hpcvp.stages.gather import gather_catalogue
 from hpcvp.stages.inputs import Sightline
+from hpcvp.stages.proposal import network_digest
 from hpcvp.stages.sightline import Prepared
 from hpcvp.store import catalogue
 from hpcvp.store.clouds import Cloud, read_clouds
@@ -68,6 +69,7 @@ def fit(
         pieces.extend(inputs.into_pieces(sightlines))
         files.extend(inputs.input_files(sightlines) + extra)
         options = asdict(source) | asdict(wanted) | asdict(job.settings) | {"together": together, "inject": inject}
+        options["model"] = network_digest()
         widths = [
             max(len(text.encode(errors="replace")) for text in texts)
             for texts in zip(*((each.name, each.source) for each in sightlines), strict=True)

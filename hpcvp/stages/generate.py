@@ -1,6 +1,5 @@
 """``generate``: recipe → doublet set."""
 
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,6 @@ from hpcvp.store import doublets
 from hpcvp.store.output import Output
 from hpcvp.store.stamp import make_stamp
 
-log = logging.getLogger(__name__)
 # About 60 MB: few files for a large set, and little memory for a rank.
 _SHARD_PIXELS = 16384 * 226
 # Each complex is fitted, so this many are the few seconds that a killed rank may lose.

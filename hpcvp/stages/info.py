@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpcvp.errors import InputError
+from hpcvp.recipe import r2_labels
 from hpcvp.report import text
 from hpcvp.store import catalogue, model
 from hpcvp.store.doublets import open_doublets
@@ -50,14 +51,14 @@ def _doublets(path: Path) -> list[str]:
     data = open_doublets(path)
     resolution = data.shards[0].resolution
     lines = [
-        f"{path}: doublet set of {len(data):,} {data.ion} doublets in "
+        f"{path}: doublet set of {len(data):,} {'complexes' if data.is_complex else f'{data.ion} doublets'} in "
         f"{len(data.shards)} file{'s' * (len(data.shards) > 1)}",
         f"  {len(data.velocity)} pixels from {data.velocity[0]:.1f} to {data.velocity[-1]:.1f} km/s, "
         + (f"R = {resolution:.0f}" if np.isfinite(resolution) else "R given for each"),
     ]
     if data.recipe and path.is_dir():
         draws = json.loads(data.stamp["options"])["count"]
-        if data.recipe["network"]["kind"] == "complex":
+        if data.is_complex:
             return [*lines, f"  {_complexes(data.recipe)}"]
         lines += [
             f"  {draws:,} draws, {100 * (1 - len(data) / draws):.1f}% not detected",
@@ -79,7 +80,7 @@ def _model(path: Path) -> list[str]:
     subject = [f"{title} {recipe.ion} at R = {recipe.instrument.resolution:.0f}", text.prior(recipe.as_dict()["prior"])]
     return [
         *([f"{title} {_complexes(recipe.as_dict())}"] if recipe.network.kind == "complex" else subject),
-        f"  {len(found.stamp['history'])} epochs; held-out R² of v, log N, b: "
+        f"  {len(found.stamp['history'])} epochs; held-out R² of {r2_labels(recipe)}: "
         f"{', '.join(f'{value:.4f}' for value in last['r2'])}",
     ]
 

@@ -8,13 +8,12 @@ import numpy as np
 
 from hpcvp.fitting.criteria import DEFAULT_CRITERION
 from hpcvp.fitting.decompose import Decomposition
-from hpcvp.fitting.engine import Engine, Model
-from hpcvp.fitting.moves import SURE, merged
-from hpcvp.fitting.solver import Effort
+from hpcvp.fitting.engine import Engine
+from hpcvp.fitting.thinning import thin_out
 from hpcvp.network.clouds import FIELDS, VELOCITY
 from hpcvp.physics.atomic import C_KMS
 from hpcvp.physics.instrument import FWHM_PER_SIGMA
-from hpcvp.physics.scene import B, V
+from hpcvp.physics.scene import V
 from hpcvp.recipe import Recipe
 from hpcvp.simulate.complexes import draw_absorber
 from hpcvp.simulate.doublets import latin_hypercube
@@ -22,8 +21,6 @@ from hpcvp.stages.proposal import View
 
 _MOST_CLOUDS = 32
 _MARGIN_KMS = 60.0
-# A label needs less polish than a result.
-_ROUGH = Effort(8, 1.0)
 
 
 def draw_lessons(recipe: Recipe, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -38,7 +35,7 @@ def draw_lessons(recipe: Recipe, count: int, rng: np.random.Generator) -> dict[s
         search = Decomposition(engine, DEFAULT_CRITERION)
         view = View(engine, search.proposer.companion)
         seen.append(view.lines(velocity))
-        clouds = view.describe(_kept(engine, search, truth))
+        clouds = view.describe(thin_out(engine, search, truth))
         clouds = clouds[abs(clouds[:, VELOCITY]) < velocity[-1]][:_MOST_CLOUDS]
         kept[row, : len(clouds)] = clouds
     flux, error, ratio, sigma = (np.concatenate(parts).astype(np.float32) for parts in zip(*seen, strict=True))
@@ -51,22 +48,3 @@ def draw_lessons(recipe: Recipe, count: int, rng: np.random.Generator) -> dict[s
         "complex/ratio": ratio,
         "complex/clouds": kept,
     }
-
-
-def _kept(engine: Engine, search: Decomposition, truth: np.ndarray) -> np.ndarray:
-    """The truth, fitted and pruned with one trial a cloud, the least sure first: five times faster than generations."""
-    model = engine.fit(Model(np.zeros(engine.scene.head), truth), _ROUGH, calibrate=False)
-    score, sureness, spared = search.judge.score(model), search.proposer.sureness(model), np.zeros(len(truth), bool)
-    while (doubtful := np.flatnonzero((sureness < SURE) & ~spared)).size:
-        cloud, clouds = doubtful[sureness[doubtful].argmin()], model.clouds.copy()
-        apart = abs(clouds[:, V] - clouds[cloud, V]) / (clouds[:, B] + clouds[cloud, B] + engine.sigma)
-        apart[cloud] = np.inf
-        if apart.min() < 0.7:
-            clouds[apart.argmin()] = merged(clouds[[cloud, apart.argmin()]])
-        effort = _ROUGH._replace(target=model.chi2 + SURE)
-        trial = engine.fit(Model(model.head, np.delete(clouds, cloud, axis=0)), effort, calibrate=False)
-        if (new := search.judge.score(trial)) < score:
-            model, score, sureness, spared = trial, new, search.proposer.sureness(trial), np.delete(spared, cloud)
-        else:
-            spared[cloud] = True
-    return model.clouds

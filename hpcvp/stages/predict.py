@@ -48,6 +48,8 @@ def predict(
         raise InputError(f"--method cannot be '{method}'; {suggest(method, METHODS)}")
     team, extra = Team(comm), [Path(atomic)] if atomic else []
     data = team.on_root(lambda: open_doublets(Path(doublets)))
+    if data.is_complex:
+        raise InputError(f"{doublets}: holds complexes of several ions, for training; give a set of single clouds")
     network = team.on_root(lambda: open_model(Path(model) if model else None))
     table = atomic_table(atomic)
     try:

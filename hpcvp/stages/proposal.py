@@ -28,6 +28,9 @@ from hpcvp.store.model import SHIPPED, open_model
 
 # The network is trusted this far beyond the resolutions that it was trained on.
 _RESOLUTION_SLACK = 1.1
+# It knows only lead ions whose second line is about half as strong as the first.
+_DOUBLET_RATIO = (0.42, 0.58)
+_MODEL = SHIPPED / "complexes"
 # It sees this many km/s beyond where clouds may lie, and names clouds down to this probability.
 _CONTEXT_KMS, _LEAST_CHANCE = 8.0, 0.04
 
@@ -45,16 +48,23 @@ def propose(engine: Engine, proposer: Proposer) -> tuple[np.ndarray, np.ndarray]
     network, view = _shipped_network(), View(engine, proposer.companion)
     velocity = network.grid(engine.reach[0] - _CONTEXT_KMS, engine.reach[1] + _CONTEXT_KMS)
     lines, (widest, narrowest) = view.lines(velocity), lsf_sigma_kms(np.array(network.recipe.complexes.resolution))
-    if not narrowest / _RESOLUTION_SLACK < lines.sigma[0] < widest * _RESOLUTION_SLACK or not lines.error[0, 1].any():
+    is_doublet = lines.error[0, :2].any(axis=1).all() and _DOUBLET_RATIO[0] < lines.ratio[0, 0] < _DOUBLET_RATIO[1]
+    if not is_doublet or not narrowest / _RESOLUTION_SLACK < lines.sigma[0] < widest * _RESOLUTION_SLACK:
         return None
     clouds, chances = decode(network(lines)[0], velocity, _LEAST_CHANCE)
     inside = (clouds[:, VELOCITY] > engine.reach[0]) & (clouds[:, VELOCITY] < engine.reach[1])
+    inside &= np.append(True, lines.error[0].any(axis=1))[clouds[:, KIND].astype(int)]  # no interloper without pixels
     return view.rows(clouds[inside], proposer.ratios), chances[inside]
+
+
+def network_digest() -> str:
+    """What tells this network from any other."""
+    return open_model(_MODEL).digest
 
 
 @functools.cache
 def _shipped_network() -> CloudFinder:
-    model = open_model(SHIPPED / "complexes")
+    model = open_model(_MODEL)
     return CloudFinder(model.graph, model.recipe, model.path)
 
 
@@ -114,7 +124,7 @@ class View:
             area[:, self._companion] = clouds[:, AREA] + np.maximum(clouds[:, COMPANION], FAINTEST_COMPANION)
         rows[:, COLUMN:-1] = np.where(ratios > 0, area - np.log10(engine.opacity[:-1] + 1e-30), ABSENT)
         for cloud in np.flatnonzero(clouds[:, KIND] != METAL):
-            own = self._rows.get(int(clouds[cloud, KIND]) - 1, self._rows[0])
+            own = self._rows[int(clouds[cloud, KIND]) - 1]
             rows[cloud, V] += engine.line_position[own[0]]
             rows[cloud, B + 1 :] = 0, *[ABSENT] * len(ratios), clouds[cloud, AREA] - np.log10(engine.opacity[-1])
         return rows

@@ -13,7 +13,7 @@ from hpcvp.errors import InputError
 from hpcvp.network.runtime import Averager, start_tensorflow
 from hpcvp.parallel.progress import progress
 from hpcvp.parallel.team import Team
-from hpcvp.recipe import Recipe, Training
+from hpcvp.recipe import Recipe, Training, r2_labels
 from hpcvp.stages.batches import BatchStream, training_recipe
 from hpcvp.store import model
 from hpcvp.store.doublets import DoubletSet, open_doublets
@@ -91,8 +91,8 @@ def fit_network(
                 }
             )
             team.on_root(lambda: _save(checkpoint, history, trainer.state))
-            report = "epoch %d: loss %.4f, held out %.4f; R² of v, log N, b: %.4f, %.4f, %.4f"
-            say(report, len(history), history[-1]["loss"], history[-1]["validation_loss"], *r2)
+            report = "epoch %d: loss %.4f, held out %.4f; R² of %s: %.4f, %.4f, %.4f"
+            say(report, len(history), history[-1]["loss"], history[-1]["validation_loss"], r2_labels(recipe), *r2)
     return trainer, history
 
 

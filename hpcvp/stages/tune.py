@@ -43,6 +43,8 @@ def tune(
     """
     team = Team(comm)
     data = team.on_root(lambda: open_doublets(Path(doublets)))
+    if data.is_complex:
+        raise InputError(f"{doublets}: holds complexes, which R² cannot rank; tune on a set of single clouds")
     plan = team.on_root(lambda: training_recipe(data, recipe))
     stamp = team.on_root(lambda: make_stamp("grid search", plan.as_dict(), {}, data.files))
     with Output(team, Path(out), stamp, folder=True, overwrite=overwrite) as output:

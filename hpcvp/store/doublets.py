@@ -66,6 +66,11 @@ class DoubletSet:
         """The recipe that made the set, if ``generate`` did."""
         return json.loads(self.stamp.get("recipe", "null")) if self.stamp.get("kind") == KIND else None
 
+    @property
+    def is_complex(self) -> bool:
+        """Whether it holds complexes for training, of any ion, and not single clouds."""
+        return self.recipe is not None and all(map(self.has, COMPLEX))
+
     def has(self, name: str) -> bool:
         """Whether every shard holds this dataset."""
         return all(name in shard.items for shard in self.shards)

@@ -27,6 +27,8 @@ PEER, SECTIONS = sys.argv[1], sys.argv[3:]
 Path(sys.argv[2]).mkdir(parents=True, exist_ok=True)
 WORK = Path(tempfile.mkdtemp(dir=sys.argv[2]))
 IONS, INSTRUMENT, SEED = atomic_table().ions, Instrument(), int(time.time())
+# Bulk runs count the fastest of this many, ours and the peers' alike: a shared machine can only slow a run.
+REPEATS = 3
 # Peak memory comes from a small parent of its own: a child inherits the high-water mark of whatever forks it.
 MEMORY = (
     "import resource, subprocess, sys; subprocess.run(sys.argv[1:], "
@@ -93,10 +95,11 @@ def numpy_doublets(count=1000):
 
 def on_one_and_two_ranks(name, count, peer_rate, *arguments):
     runs = []
-    for ranks in (1, 2):
-        shutil.rmtree(arguments[-1], ignore_errors=True)  # so that deleting the last result is not timed
-        runs.append(timed(*arguments, "--overwrite", ranks=ranks))
-    (one, memory), (two, shared) = runs
+    for ranks in (1, 2) * REPEATS:
+        # Deleting the last result is not timed.
+        shutil.rmtree(arguments[-1]) if arguments[-1].is_dir() else arguments[-1].unlink(missing_ok=True)
+        runs.append(timed(*arguments, ranks=ranks))
+    (one, memory), (two, shared) = min(runs[::2]), min(runs[1::2])
     beside = f" = {count / one / peer_rate:,.0f}× the peer" if peer_rate else ""
     print(f"{name}: {count / one:,.1f}/s{beside}; two ranks {one / two:.2f}×; {max(memory, shared):.0f} MB a rank")
 
@@ -134,8 +137,8 @@ def bulk():
     )
     wavelength = np.tile([2 * line.wavelength * np.exp(data.velocity / C_KMS) for line in IONS["MgII"]], (200, 1, 1))
     fits, draws = (
-        1 / voigtfit(IONS["MgII"], wavelength, rows.flux, rows.error, clouds, 250).mean(),
-        1000 / seconds_of(numpy_doublets, 3),
+        max(1 / voigtfit(IONS["MgII"], wavelength, rows.flux, rows.error, clouds, 250).mean() for _ in range(REPEATS)),
+        max(1000 / seconds_of(numpy_doublets, 1) for _ in range(REPEATS)),
     )
     print(f"peers: VoigtFit {fits:.0f} fits/s; NumPy + wofz {draws:,.0f} doublets/s")
     print(f"two independent processes: {two_core_ceiling():.2f}× one")
@@ -206,7 +209,7 @@ def spectra():
             mock=replace(recipe.mock, wavelength=(3800.0, 9000.0), absorbers={"MgII": 3.0, "CIV": 3.0}),
         )
         paths = sorted(
-            hpcvp.mock(WORK / "long", count=1 if pixels > 1e6 else 40, recipe=long, seed=SEED, overwrite=True).glob(
+            hpcvp.mock(WORK / "long", count=1 if pixels > 1e6 else 60, recipe=long, seed=SEED, overwrite=True).glob(
                 "*.fits"
             )
         )

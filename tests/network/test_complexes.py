@@ -67,5 +67,6 @@ def test_complexes_go_through_generate_and_train_on_two_ranks(doublets, tmp_path
     assert np.corrcoef(expected, np.isfinite(kept[..., 0]).sum(axis=1))[0, 1] > 0.8
 
     assert "model of single clouds" in refusal("predict", doublets, "--model", model, "--out", data / "x")
+    assert "holds complexes" in refusal("predict", data, "--out", tmp_path / "other")
     assert "holds complexes" in refusal("train", data, "--recipe", "default", "--out", tmp_path / "other")
     assert "holds single clouds" in refusal("train", doublets, "--recipe", recipe, "--out", tmp_path / "other")
