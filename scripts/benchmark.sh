@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Time every command and the Python interface beside the peers.
-#   scripts/benchmark.sh [WORK_DIR [SECTION...]]     sections: bulk, scale, spectra, small, cold, train
+#   scripts/benchmark.sh [WORK_DIR [SECTION...]]     sections: bulk, scale, spectra, survey, small, cold, train
 # The bulk sections write up to 17 GB under WORK_DIR, and remove it.
 set -euo pipefail
 cd "$(dirname "$0")/.."

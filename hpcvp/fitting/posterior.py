@@ -30,7 +30,7 @@ _RIDGE_DEPTH = 7.0
 _LONGEST_STRIDE_DEX = 0.2
 # The logistic distribution of this scale covers a unit Gaussian with little waste and heavier tails.
 _LOGISTIC_SCALE = 0.62
-_ROUND, _MOST_SAMPLES = 64, 4096
+_ROUND, _MOST_SAMPLES = 16, 4096
 #: Sampling stops at this effective sample size, and a posterior that cannot reach a third of it is flagged.
 WANTED_SAMPLES = 150
 # Weights may be off by a few per cent, so the model may be this many times less exact than in the fit.

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from hpcvp.jit import helper, kernel
 from hpcvp.physics.detection import runs
+from hpcvp.spectra.noise import typical
 
 _BIN_KMS = 25.0
 _BLOCK_KMS = 600.0
@@ -155,7 +156,7 @@ def find_continuum(
     position: np.ndarray, width: np.ndarray, flux: np.ndarray, error: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The continuum at each pixel, and which pixels it took to be absorbed. ``error`` is 0 where there are no data."""
-    pixel_kms, valid = float(np.median(width[:: 1 + len(width) // 500])), np.flatnonzero(error > 0)
+    pixel_kms, valid = typical(width), np.flatnonzero(error > 0)
     continuum, absorbed = np.zeros(len(flux)), np.zeros(len(flux), bool)
     gaps = np.flatnonzero(np.diff(position[valid]) > max(_GAP_KMS, _GAP_PIXELS * pixel_kms)) + 1
     for piece in np.split(valid, gaps) if len(valid) else ():
@@ -194,12 +195,12 @@ def _fit_piece(
         for first, stop in low[(low[:, 1] - low[:, 0]) * bin_kms > _BLOCK_KMS]:
             trough[first:stop] |= trough[first:stop].sum() * bin_kms > _BLOCK_KMS
     weight = weight / (1 + weight * (_FLOOR * level) ** 2)
-    typical = _running(weight.reshape(-1, per_block).mean(axis=1)[filled], 2, np.maximum)
+    usual = _running(weight.reshape(-1, per_block).mean(axis=1)[filled], 2, np.maximum)
     information = np.maximum(block_weight[filled] * closed**2, 1e-12) / (per_block * bin_kms)
     length = np.clip(_LENGTH_KMS * (information / _LENGTH_INFORMATION) ** (-1 / 8), *_LENGTH_RANGE)
-    stiffness = np.interp(bins, centres, typical * np.maximum(length / bin_kms, 2) ** 4)
+    stiffness = np.interp(bins, centres, usual * np.maximum(length / bin_kms, 2) ** 4)
 
-    unit = math.sqrt(typical[len(typical) // 2])
+    unit = math.sqrt(usual[len(usual) // 2])
     scratch, masked, cell = (
         np.empty((7, count + 1)),
         trough.copy(),

@@ -5,6 +5,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from hpcvp.physics.detection import BLUE_SIGMA, absorbing_regions, lsf_filter, significance
 from hpcvp.physics.instrument import FWHM_PER_SIGMA, lsf_sigma_kms
+from hpcvp.spectra.noise import typical
 from hpcvp.spectra.normalise import Normalised
 
 # A second filter, this many times wider than the LSF, finds broad shallow lines. Below this depth they may be
@@ -40,9 +41,8 @@ class Features:
 
     def __init__(self, spectrum: Normalised) -> None:
         self.spectrum, self.position = spectrum, spectrum.position
-        sample = slice(None, None, 1 + len(spectrum.flux) // 200)
-        sigmas = lsf_sigma_kms(spectrum.resolution[sample])
-        self.sigma, self.sigma_pixels = float(np.median(sigmas)), float(np.median(sigmas / spectrum.width[sample]))
+        sigmas = lsf_sigma_kms(spectrum.resolution)
+        self.sigma, self.sigma_pixels = typical(sigmas), typical(sigmas / spectrum.width)
         valid, lsf = spectrum.error > 0, lsf_filter(self.sigma_pixels).astype(float)
         inner = slice(len(lsf) // 2, len(lsf) // 2 + len(valid))
         cover = np.convolve(valid, lsf)[inner]

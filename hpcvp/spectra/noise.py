@@ -60,3 +60,9 @@ def local_scale(
         )
         variance = (summed / _CLIPPED_VARIANCE + prior_count * prior_variance) / (count + prior_count)
     return np.interp(np.arange(pixels), (np.arange(chunks) + 0.5) * pixels / chunks, np.sqrt(variance))
+
+
+def typical(values: np.ndarray) -> float:
+    """The median of about 500 of ``values``, spread evenly. NumPy's own takes longer to start than this to finish."""
+    sample = np.sort(values[:: 1 + len(values) // 500])
+    return float(sample[(len(sample) - 1) // 2] + sample[len(sample) // 2]) / 2

@@ -55,11 +55,8 @@ def normalise(spectrum: Spectrum) -> Normalised:
     if valid.sum() < _LEAST_PIXELS:
         raise InputError(f"{spectrum.name}: has only {valid.sum()} valid pixels; a fit needs at least {_LEAST_PIXELS}")
     position = log_velocity(spectrum.wavelength)
-    width, sample = pixel_widths(position), slice(None, None, 1 + len(position) // 500)
-    fwhm_pixels = float(np.median(C_KMS / spectrum.resolution[sample] / width[sample]))
-    size = noise.line_pixels(fwhm_pixels)
-    errors = spectrum.error[valid]
-    unit = float(np.median(errors[:: 1 + len(errors) // 500]))
+    width, unit = pixel_widths(position), noise.typical(spectrum.error[valid])
+    size = noise.line_pixels(C_KMS / noise.typical(spectrum.resolution * width))
     flux, error = spectrum.flux / unit, np.where(spectrum.error < 1e12 * unit, spectrum.error / unit, 0)
     valid = error > 0
 

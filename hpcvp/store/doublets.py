@@ -86,8 +86,7 @@ class DoubletSet:
         buffers = np.empty((2, min(size, stop - start), 2, len(self.velocity)), np.float32)
         for file, shard, part in self._parts(start, stop):
             datasets = file["flux"], file["error"]
-            for dataset in datasets:
-                _read_ahead(file, dataset, part)
+            _read_ahead(file, datasets, part)
             resolution = self._column(file, shard, "resolution", part)
             for first in range(part.start, part.stop, size):
                 count = min(size, part.stop - first)
@@ -112,14 +111,15 @@ class DoubletSet:
         return np.full(part.stop - part.start, shard.resolution if name == "resolution" else np.nan)
 
 
-def _read_ahead(file: h5py.File, dataset: h5py.Dataset, rows: slice) -> None:
-    """Have the system fetch these rows in the background, so that the disk works while we compute."""
-    offset = dataset.id.get_offset()  # None unless it is stored in one piece
-    if offset is not None and hasattr(os, "posix_fadvise"):
-        size = dataset.nbytes // len(dataset)
-        start, stop = offset + rows.start * size, offset + rows.stop * size
-        for at in range(start, stop, _READ_AHEAD_BYTES):
-            os.posix_fadvise(file.id.get_vfd_handle(), at, min(_READ_AHEAD_BYTES, stop - at), os.POSIX_FADV_WILLNEED)
+def _read_ahead(file: h5py.File, datasets: tuple[h5py.Dataset, ...], rows: slice) -> None:
+    """Have the system fetch these rows in the background, in the order of their use, while we compute."""
+    places = [(dataset.id.get_offset(), dataset.nbytes // len(dataset)) for dataset in datasets]
+    if any(offset is None for offset, _ in places) or not hasattr(os, "posix_fadvise"):  # not stored in one piece
+        return
+    handle, step = file.id.get_vfd_handle(), max(1, _READ_AHEAD_BYTES // places[0][1])
+    for row in range(rows.start, rows.stop, step):
+        for offset, size in places:
+            os.posix_fadvise(handle, offset + row * size, min(step, rows.stop - row) * size, os.POSIX_FADV_WILLNEED)
 
 
 def open_doublets(path: Path) -> DoubletSet:

@@ -123,6 +123,8 @@ def fit_tables(name_bytes: int, source_bytes: int) -> dict[str, np.dtype]:
 
 def as_rows(dtype: np.dtype, rows: list[dict]) -> np.ndarray:
     """A table from one dict a row. Numbers that a row leaves out are NaN or 0, and text is UTF-8, cut to fit."""
+    if not rows:
+        return np.empty(0, dtype)
     names = dtype.names or ()
     blanks = [{"f": np.nan, "S": ""}.get(dtype[name].kind, 0) for name in names]
 

@@ -182,7 +182,7 @@ def scale():
 
 
 def spectra():
-    """Decomposition, long sightlines and survey spectra."""
+    """Decomposition and long sightlines."""
     lines, ours, cases = [*IONS["MgII"], *IONS["FeII"][:2]], [], []
     for number in range(20):
         rng = np.random.default_rng([SEED, number])
@@ -221,6 +221,10 @@ def spectra():
     print(f"read, search and fit 200,000 pixels, Python: median {np.median(each):.2f} s")
     on_one_and_two_ranks("fit 200,000 pixels", len(paths), 0, "fit", *paths, "--out", WORK / "long.h5")
     on_one_and_two_ranks("plot", 24, 0, "plot", WORK / "long.h5", "--limit", 24, "--out", WORK / "figures")
+
+
+def survey():
+    """Spectra like SDSS's."""
     paths = sorted(
         hpcvp.mock(WORK / "sdss", count=2500, recipe="data/examples/sdss-like.toml", seed=SEED).glob("*.fits")
     )
@@ -287,7 +291,7 @@ def train():
 
 try:
     warm_up()
-    for section in (bulk, spectra, small, cold, train, scale):
+    for section in (bulk, spectra, survey, small, cold, train, scale):
         if section.__name__ in SECTIONS or not SECTIONS:
             print(f"\n{section.__name__}: {section.__doc__}")
             section()
