@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcvp.fitting import likelihood
+from hpcvp.fitting.calibration import plan_calibration
 from hpcvp.fitting.likelihood import (
     FIXED,
     KNEE,
@@ -31,14 +32,8 @@ from hpcvp.physics.instrument import FWHM_PER_SIGMA
 from hpcvp.physics.lanes import padded
 from hpcvp.physics.scene import (
     ABSENT,
-    ALPHA,
     COLUMN,
-    CONTINUUM,
-    CONTINUUM_TERMS,
-    PER_SEGMENT,
-    SHIFT,
     THERMAL,
-    ZERO,
     B,
     Observation,
     Scene,
@@ -49,13 +44,6 @@ from hpcvp.physics.voigt import OPACITY
 
 #: No absorber gets more clouds and interlopers than this. The widest known need about half as many.
 MAX_CLOUDS = 160
-# How far the automatic continuum may be off in level, slope, curvature and the next term, and the segment
-# widths, in km/s and in pixels, from which each term is fitted.
-_CONTINUUM_SIGMAS = np.array([0.02, 0.015, 0.01, 0.005])
-_CONTINUUM_KMS, _CONTINUUM_PIXELS = np.array([0, 0, 350, 900]), np.array([0, 0, 60, 120])
-_ZERO_SIGMA, _SHIFT_SIGMA_KMS, _ALPHA_RANGE_PPM = 0.03, 5.0, 1000.0
-# A core this dark over this many resolution elements shows where zero is.
-_BLACK_FLUX, _BLACK_FWHMS = 0.08, 1.5
 # Among blended clouds, a line much narrower than the LSF hides any column that noise asks for.
 _NARROWEST_FWHMS, _NARROWEST_RANGE = 0.15, (WIDE_B[0], 5.0)
 _WIDEST_UNRESOLVED_B = 400.0
@@ -193,40 +181,8 @@ class Engine:
         self.cloud_limits[:, :, :2] = metal
         self.cloud_limits[0, V, :2] = scene.position.min(), scene.position.max()
         self.thermal = {"auto": 0.0, "turbulent": 0.0, "thermal": 1.0, "both": 0.5}[widths]
-        self._plan_calibration(noise)
-
-    def _plan_calibration(self, noise: list[float]) -> None:
-        """Choose which of Δα/α, the shifts, the zero levels and the continuum terms are free, and which are tied."""
-        self.head_limits, ties = np.zeros((self.scene.head, len(LIMITS))), np.full(self.scene.head, FIXED)
-        self.head_limits[:, LOWER], self.head_limits[:, UPPER] = -0.5, 0.5
-        self.head_limits[ALPHA, :2], ties[ALPHA] = (-_ALPHA_RANGE_PPM, _ALPHA_RANGE_PPM), ALPHA if self.alpha else FIXED
-        black = [index for index, seen in enumerate(self.observations) if self._has_black_core(index, seen)]
-        for index, seen in enumerate(self.observations):
-            at, position = 1 + PER_SEGMENT * index, seen.stretch.position
-            family = [other for other, peer in enumerate(self.observations) if peer.file == seen.file]
-            if seen.file != self.observations[0].file:
-                ties[at + SHIFT] = 1 + PER_SEGMENT * family[0] + SHIFT
-                self.head_limits[at + SHIFT, :KNEE] = (
-                    -10 * _SHIFT_SIGMA_KMS,
-                    10 * _SHIFT_SIGMA_KMS,
-                    _SHIFT_SIGMA_KMS**-2 / len(family),
-                )
-            if shown := [other for other in black if other in family]:
-                nearest = min(shown, key=lambda other: abs(self.observations[other].stretch.position[0] - position[0]))
-                ties[at + ZERO] = 1 + PER_SEGMENT * nearest + ZERO
-                self.head_limits[at + ZERO, :KNEE] = -0.2, 0.2, _ZERO_SIGMA**-2 * (nearest == index)
-            terms = np.arange(at + CONTINUUM, at + CONTINUUM + CONTINUUM_TERMS)
-            is_free = (position[-1] - position[0] >= _CONTINUUM_KMS) & (len(position) >= _CONTINUUM_PIXELS)
-            ties[terms] = np.where(is_free, terms, FIXED)
-            self.head_limits[terms, STIFFNESS] = (_CONTINUUM_SIGMAS * max(1, 10 * noise[index])) ** -2
-        self.head_slots = np.full(len(ties), FIXED)
-        self.head_slots[ties >= 0] = np.unique(ties[ties >= 0], return_inverse=True)[1]
-        self._held_head = np.full(len(ties), FIXED)
-
-    def _has_black_core(self, index: int, seen: Observation) -> bool:
-        dark = (seen.flux < _BLACK_FLUX + np.minimum(seen.error, _BLACK_FLUX)) & (seen.error > 0)
-        width = _BLACK_FWHMS * FWHM_PER_SIGMA * self.scene.segments["sigma"][index]
-        return bool(dark.any() and np.diff(runs(dark)).max() * seen.stretch.width.mean() > width)
+        self.head_limits, self.head_slots = plan_calibration(scene, observations, noise, alpha=alpha)
+        self._held_head = np.full(scene.head, FIXED)
 
     @contextlib.contextmanager
     def preferring_thin(self) -> Iterator[None]:

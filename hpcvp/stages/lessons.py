@@ -13,7 +13,7 @@ from hpcvp.fitting.thinning import thin_out
 from hpcvp.network.clouds import FIELDS, VELOCITY
 from hpcvp.physics.atomic import C_KMS
 from hpcvp.physics.instrument import FWHM_PER_SIGMA
-from hpcvp.physics.scene import V
+from hpcvp.physics.scene import ABSENT, V
 from hpcvp.recipe import Recipe
 from hpcvp.simulate.complexes import draw_absorber
 from hpcvp.simulate.doublets import latin_hypercube
@@ -29,7 +29,7 @@ def draw_lessons(recipe: Recipe, count: int, rng: np.random.Generator) -> dict[s
     kept = np.full((count, _MOST_CLOUDS, len(FIELDS)), np.nan, np.float32)
     for row, snr in enumerate(latin_hypercube(recipe.prior, count, rng)["snr"]):
         ions, observations, truth = draw_absorber(recipe, snr, rng)
-        metal = truth[truth[:, -1] < 0, V]
+        metal = truth[truth[:, -1] <= ABSENT, V]
         reach = metal.min() - _MARGIN_KMS, metal.max() + _MARGIN_KMS
         engine = Engine(observations, ions, reach, widths="auto", alpha=False)
         search = Decomposition(engine, DEFAULT_CRITERION)
