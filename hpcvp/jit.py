@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from llvmlite import binding
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 
@@ -59,7 +60,7 @@ class _SealingCompiler(Compiler):
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls: cached on disk, and compiled by one process while others wait."""
     source = Path(function.__code__.co_filename)
-    folder = _cache_root() / f"{source.parent.name}-{_source_hash(source.parent)}"
+    folder = _cache_root() / _processor() / f"{source.parent.name}-{_source_hash(source.parent)}"
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
         dispatcher = numba.njit(
@@ -98,6 +99,14 @@ def _cache_root() -> Path:
     root = Path(tempfile.gettempdir()) / f"hpcvp-{os.getuid()}"
     root.mkdir(mode=0o700, exist_ok=True)
     return root if root.lstat().st_uid == os.getuid() else Path(tempfile.mkdtemp(prefix="hpcvp-"))
+
+
+@functools.cache
+def _processor() -> str:
+    """The kind of processor that kernels are compiled for. Nodes of two kinds must not share one cache."""
+    name = numba.config.CPU_NAME or binding.get_host_cpu_name()
+    features = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
+    return f"{name}-{hashlib.sha256(features.encode()).hexdigest()[:8]}"
 
 
 @functools.cache

@@ -4,6 +4,11 @@ source jobs/site.sh
 command -v hpcvp >/dev/null || { echo "hpcvp is not installed; run scripts/setup.sh on a login node first" >&2; exit 1; }
 [[ -n ${SLURM_JOB_ID:-} ]] || launcher=${HPCVP_LAUNCHER:-mpiexec -n 2}
 
+# Without the first, a rank that is killed leaves the rest waiting for the time limit. Slurm 22.05 to 23.02 does not
+# pass --cpus-per-task on to srun without the second.
+export SLURM_KILL_BAD_EXIT=1
+[[ -z ${SLURM_CPUS_PER_TASK:-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+
 # Slurm sends USR1 shortly before the time limit. Finished pieces and epochs are on disk already, so the job
 # only has to start again.
 requeue() {

@@ -5,7 +5,7 @@
 
 # How to start one rank a task. Plain srun often gives every task rank 0 of 1; `srun --mpi=list` shows what
 # the site offers. The mpich wheel speaks pmi2, and most Open MPI builds pmix. "mpiexec" works too.
-launcher=${HPCVP_LAUNCHER:-srun --mpi=pmi2}
+launcher=${HPCVP_LAUNCHER:-srun --mpi=pmi2 --kill-on-bad-exit=1}
 
 export PATH=$PWD/.venv/bin:$PATH
 # Compiled kernels go to ~/.cache/hpcvp. If compute nodes cannot write there:

@@ -57,3 +57,22 @@ def test_setup_names_a_missing_compiler_at_once(tmp_path):
         [tmp_path / "scripts/setup.sh"], env=os.environ | {"CXX": "no-such-c++"}, capture_output=True, text=True
     )
     assert done.returncode == 1 and "no-such-c++ is missing" in done.stderr and not (tmp_path / ".venv").exists()
+
+
+def test_setup_refuses_another_python_at_once(tmp_path):
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    (tmp_path / "python").write_text("#!/bin/sh\necho 3.10\n")
+    (tmp_path / "python").chmod(0o755)
+    environment = os.environ | {"PYTHON": str(tmp_path / "python")}
+    done = subprocess.run([tmp_path / "scripts/setup.sh"], env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and "is not Python 3.11, 3.12 or 3.13" in done.stderr
+
+
+def test_each_kind_of_processor_has_its_own_kernel_cache(tmp_path):
+    code = "from hpcvp.physics.detection import _filter_spectrum as kernel; print(kernel.stats.cache_path)"
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    folders = {
+        subprocess.check_output([sys.executable, "-c", code], env=environment | more)
+        for more in ({}, {"NUMBA_CPU_NAME": "generic"})
+    }
+    assert len(folders) == 2

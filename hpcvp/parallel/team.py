@@ -68,10 +68,24 @@ def wait_until(ready: Callable[[], Any], seconds: float = float("inf")) -> bool:
     return True
 
 
+def _is_interactive() -> bool:
+    """Whether this process runs in the shell of ``srun --pty``, which is one task whatever was allocated.
+
+    Tasks that such a shell starts with srun inherit its variables, but not its terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
 def launched_as() -> tuple[int, int]:
     """This process's rank and the number of tasks, as the launcher tells them."""
     names = [("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")]
-    if "SLURM_PTY_PORT" not in os.environ:  # an interactive shell is one task, whatever was allocated
+    if not _is_interactive():
         names.append(("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"))
     rank, size = next((pair for pair in names if pair[1] in os.environ), ("", ""))
     return int(os.environ.get(rank, 0)), int(os.environ.get(size, 1))

@@ -1,8 +1,12 @@
 """The job scripts, as shipped, on a real two-node Slurm."""
 
 import os
+import re
+import shlex
 import shutil
+import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -80,3 +84,34 @@ def test_the_time_limit_signal_requeues_a_job_which_then_resumes(slurm, doublets
     slurm("scancel", "--batch", "--signal=USR1", job)
     assert wait_until((tmp_path / "cat.h5").exists, 200), log.read_text()
     assert "requeueing" in log.read_text() and len(table(tmp_path / "cat.h5")) > 40000
+
+
+def test_a_killed_rank_ends_the_job_and_the_rerun_resumes(slurm, doublets, tmp_path):
+    many, out = tmp_path / "many", tmp_path / "cat.h5"
+    many.mkdir()
+    for number in range(4):
+        Path(many, f"{number}.h5").symlink_to(next(doublets.glob("*.h5")))
+    words = (*SMALL, f"--output={tmp_path / 'log'}", "jobs/predict.slurm", many, "--out", out)
+    job = slurm("sbatch", "--parsable", *words).stdout.strip()
+    assert wait_until(lambda: len(list(tmp_path.glob("cat.h5.partial/*/*.pieces"))) == 2, 120)
+    os.kill(int(slurm("pgrep", "--newest", "-f", f"python.*hpcvp predict {many}").stdout), signal.SIGKILL)
+    assert wait_until(lambda: not slurm("squeue", "--noheader", "--jobs", job).stdout.strip(), 30) and not out.exists()
+    (work,) = [path for path in (tmp_path / "cat.h5.partial").iterdir() if path.is_dir()]
+    kept = sum(path.stat().st_size for path in work.glob("*.pieces"))
+    assert kept > 0 and slurm("sbatch", "--wait", *words).returncode == 0
+    assert len(table(out)) > 40000 and not work.exists()
+
+
+def test_tasks_started_from_an_interactive_shell_are_ranks_and_the_shell_is_not(slurm):
+    ask = f"{sys.executable} -c 'from hpcvp.parallel.team import launched_as; print(\"seen\", *launched_as())'"
+    inner = f"{ask}; srun --overlap --mpi=none --nodes=2 --ntasks=2 {ask}"
+    outer = shlex.join(["srun", "--mpi=none", "--nodes=2", "--ntasks=2", "--pty", "bash", "-c", inner])
+    done = slurm("script", "--quiet", "--command", outer, "/dev/null")
+    assert sorted(re.findall(r"seen (\d \d)", done.stdout)) == ["0 1", "0 2", "1 2"], done.stdout
+
+
+def test_each_task_gets_the_cores_that_the_job_asked_for(slurm, tmp_path):
+    script = tmp_path / "job.sh"
+    script.write_text("#!/bin/bash\nsource jobs/common.sh\n$launcher bash -c 'scontrol show step $SLURM_JOB_ID.0'\n")
+    done = slurm("sbatch", "--wait", "--ntasks=1", "--cpus-per-task=2", f"--output={tmp_path / 'log'}", script)
+    assert done.returncode == 0 and "CPUs=2 " in (tmp_path / "log").read_text()
