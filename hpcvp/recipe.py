@@ -160,6 +160,11 @@ def load_recipe(source: "str | Path | Recipe" = "default") -> Recipe:
     return recipe_from_dict(_read(str(source)), str(source))
 
 
+def recipe_files(source: "str | Path | Recipe | None") -> list[Path]:
+    """The user's file that a recipe was read from, if it was."""
+    return [Path(source)] if isinstance(source, str | Path) and str(source) not in _built_in_names() else []
+
+
 def recipe_from_dict(values: dict[str, Any], where: str) -> Recipe:
     """Check ``values``, and fill what they leave out. ``where`` names their file in messages."""
     values = dict(values)

@@ -30,7 +30,10 @@ QuasarRedshift = Annotated[float | None, Option(help="The quasar's redshift, whi
 Together = Annotated[bool, Option("--together", help="The files are one sightline, to be fitted jointly.")]
 WaveUnit = Annotated[str | None, Option(help="angstrom, nm or um, where the file does not say.")]
 Air = Annotated[bool, Option("--air", help="The wavelengths are in air.")]
-Columns = Annotated[str | None, Option(help="Names or numbers of the columns: WAVE,FLUX,ERR (or var:NAME, ivar:NAME).")]
+Vacuum = Annotated[bool, Option("--vacuum", help="The wavelengths are in vacuum, whatever the file says.")]
+Columns = Annotated[
+    str | None, Option(help="Names or numbers of the columns, as in WAVE,FLUX,ERR or WAVE,FLUX,ivar:IVAR,bad:MASK.")
+]
 Masks = Annotated[list[str] | None, Option(help="Observed vacuum Å to ignore, as LOW-HIGH; repeatable.")]
 
 
@@ -71,6 +74,7 @@ def fit(
     together: Together = False,
     wave_unit: WaveUnit = None,
     air: Air = False,
+    vacuum: Vacuum = False,
     columns: Columns = None,
     mask: Masks = None,
     criterion: Annotated[str, Option(help="spic-h, spic-a, spic-b, aicc or bic.")] = "spic-h",
@@ -102,6 +106,7 @@ def extract(
     together: Together = False,
     wave_unit: WaveUnit = None,
     air: Air = False,
+    vacuum: Vacuum = False,
     columns: Columns = None,
     mask: Masks = None,
     atomic: Atomic = None,
@@ -226,8 +231,9 @@ def info(
     resolution: Resolution = None,
     wave_unit: WaveUnit = None,
     air: Air = False,
+    vacuum: Vacuum = False,
     columns: Columns = None,
 ) -> None:
     """Describe one of our files, or a spectrum."""
     if context.obj.rank == 0:
-        print(hpcvp.info(path, resolution=resolution, wave_unit=wave_unit, air=air, columns=columns))
+        print(hpcvp.info(path, resolution=resolution, wave_unit=wave_unit, air=air, vacuum=vacuum, columns=columns))

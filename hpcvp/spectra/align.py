@@ -105,3 +105,9 @@ def combine(first: Normalised, second: Normalised) -> Normalised:
         name: np.concatenate([values, getattr(second, name)[beyond]])[order] for name, values in arrays.items()
     }
     return replace(merged, **joined)
+
+
+def combine_all(orders: Sequence[Normalised]) -> Normalised:
+    """The sum of a file's orders, by halves so that the cost is n·log n."""
+    half = len(orders) // 2
+    return combine(combine_all(orders[:half]), combine_all(orders[half:])) if half else orders[0]

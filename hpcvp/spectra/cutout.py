@@ -8,6 +8,7 @@ from hpcvp.physics.atomic import INTERLOPER, AtomicTable, Transition
 from hpcvp.physics.detection import runs
 from hpcvp.physics.scene import Observation, Stretch
 from hpcvp.spectra.features import Features
+from hpcvp.spectra.normalise import Normalised
 from hpcvp.spectra.path import is_clear
 from hpcvp.spectra.search import Absorber
 
@@ -30,11 +31,18 @@ def extent(absorber: Absorber) -> tuple[float, float]:
 
 
 def covered_lines(
-    features: Features, absorber: Absorber, ions: Sequence[str], table: AtomicTable, z_qso: float | None
+    features: Features,
+    absorber: Absorber,
+    ions: Sequence[str],
+    table: AtomicTable,
+    z_qso: float | None,
+    *,
+    every_line: bool = False,
 ) -> list[Transition]:
     """The lines of ``ions`` worth fitting in one file, each ion's strongest first.
 
     A companion's line is left out where the forest or the sky would swamp it, and where it can add nothing.
+    With ``every_line``, as for the ions that a user lists, each ion is treated as the lead is.
     """
     low, high = extent(absorber)
     velocity = absorber.centre + np.linspace(low - 20, high + 20, 8 + min(round((high - low) / features.sigma), 200))
@@ -45,7 +53,9 @@ def covered_lines(
             position = line.position + velocity
             if position[-1] < features.position[0] or position[0] > features.position[-1]:
                 continue
-            is_lead = ion == absorber.ion and (rank < 2 or sum(other.ion == ion for other in chosen) < 2)
+            is_lead = (every_line or ion == absorber.ion) and (
+                rank < 2 or sum(other.ion == ion for other in chosen) < 2
+            )
             if features.at(features.covered, position, 0).mean() < _LEAST_COVER or not (
                 is_lead or is_clear(position, z_qso).all()
             ):
@@ -59,7 +69,14 @@ def covered_lines(
     return chosen
 
 
+def _orders_showing(orders: Sequence[Normalised], start: float, stop: float) -> list[Normalised]:
+    """An order's continuum is poor where it ends in a line, so one that ends here serves only if none runs through."""
+    some = [order for order in orders if order.position[0] < stop and order.position[-1] > start]
+    return [order for order in some if order.position[0] <= start and order.position[-1] >= stop] or some
+
+
 def cut_out(
+    orders: Sequence[Normalised],
     features: Features,
     absorber: Absorber,
     lines: Sequence[Transition],
@@ -68,8 +85,11 @@ def cut_out(
     file: int,
     margin: float,
 ) -> list[Observation]:
-    """The pixels around ``lines``, in the rest frame of the absorber's centre. Windows that overlap become one."""
-    spectrum, (low, high) = features.spectrum, extent(absorber)
+    """The pixels around ``lines``, in the rest frame of the absorber's centre. Windows that overlap become one.
+
+    ``features`` are those of the sum of a file's ``orders``.
+    """
+    low, high = extent(absorber)
     windows: list[list[float]] = []
     for place in sorted(line.position for line in lines):
         if windows and place + low - margin < windows[-1][1]:
@@ -77,7 +97,12 @@ def cut_out(
         else:
             windows.append([place + low - margin, place + high + margin])
     observations = []
-    for start, stop in windows:
+    shown = [
+        (start, stop, order)
+        for start, stop in windows
+        for order in _orders_showing(orders, start + absorber.centre, stop + absorber.centre)
+    ]
+    for start, stop, spectrum in shown:
         part = spectrum.between(start + absorber.centre, stop + absorber.centre)
         position, error = spectrum.position[part] - absorber.centre, spectrum.error[part].copy()
         own = [
@@ -90,8 +115,9 @@ def cut_out(
         for line in own:
             ours |= (position > line.position + low - margin / 2) & (position < line.position + high + margin / 2)
         # Absorption that runs out of the window is another's, and cannot be fitted from one side.
-        for first, last in runs(features.ratio[part] > 1):
-            if (first == 0 or last == len(error)) and features.ratio[part][first:last].max() > 4:
+        ratio = np.interp(spectrum.position[part], features.position, features.ratio)
+        for first, last in runs(ratio > 1):
+            if (first == 0 or last == len(error)) and ratio[first:last].max() > 4:
                 error[first:last] *= ours[first:last]
         if np.count_nonzero(error) >= _LEAST_PIXELS:
             stretch = Stretch(position, spectrum.width[part], spectrum.resolution[part], [*own, INTERLOPER])

@@ -1,9 +1,13 @@
-"""Making one ascending row of pixels from descending, shuffled or overlapping ones."""
+"""Echelle orders, and pixels that are descending, shuffled or repeated.
+
+Every function takes a list of arrays: wavelength, flux, error and any others.
+"""
 
 import numpy as np
 
 from hpcvp.errors import InputError
 
+Arrays = list[np.ndarray]
 # Ascending runs shorter than this, on average, are shuffled rows and not echelle orders.
 _SHORTEST_ORDER = 20
 # Pixels closer than this share of their wavelength (0.3 m/s) are the same pixel.
@@ -12,61 +16,79 @@ _SAME = 1e-9
 _MOST_ADJACENT_REPEATS = 0.2
 
 
-def merge_orders(arrays: list[np.ndarray], name: str) -> list[np.ndarray]:
-    """``arrays`` are wavelength, flux, error and any others. Returns them with strictly ascending wavelengths.
+def split_orders(arrays: Arrays, labels: np.ndarray | None, name: str) -> list[Arrays]:
+    """The orders that hold data, blue to red, each strictly ascending.
 
-    Repeats of one pixel are averaged by inverse variance. Where two orders overlap on different grids, each
-    keeps the side on which it is the less noisy, since resampling would blur the lines.
+    ``labels`` gives each pixel's order, if the file does. Otherwise an order starts where the wavelengths go back
+    over ground already covered.
     """
+    if labels is None:
+        orders = _runs(arrays, name)
+    else:
+        orders = [
+            run for label in np.unique(labels) for run in _runs([array[labels == label] for array in arrays], name)
+        ]
+    if len(orders) == 1:
+        return orders
+    distinct = {(order[0].tobytes(), order[1].tobytes()): order for order in orders if (order[2] > 0).any()}
+    return sorted(distinct.values(), key=lambda order: order[0][0])
+
+
+def _runs(arrays: Arrays, name: str) -> list[Arrays]:
     steps = np.diff(arrays[0])
     if (steps < 0).sum() > (steps > 0).sum():
         arrays, steps = [array[::-1] for array in arrays], -steps[::-1]
     if (steps > _SAME * arrays[0][1:]).all():
-        return [np.ascontiguousarray(array) for array in arrays]
+        return [[np.ascontiguousarray(array) for array in arrays]]
     if (steps == 0).mean() > _MOST_ADJACENT_REPEATS:
         raise InputError(f"{name}: neighbouring rows repeat their wavelengths; save the wavelengths with more digits")
-    wavelength, error = arrays[0], arrays[2]
-    keep, orders = np.ones(len(wavelength), bool), np.split(np.arange(len(wavelength)), np.flatnonzero(steps < 0) + 1)
-    if len(wavelength) >= _SHORTEST_ORDER * len(orders):
-        orders.sort(key=lambda order: wavelength[order[0]])
-        for number, red in enumerate(orders[1:], 1):
-            for blue in orders[max(0, number - 3) : number]:
-                _settle_overlap(wavelength, error, keep, blue[keep[blue]], red[keep[red]])
-    order = np.flatnonzero(keep)[np.argsort(wavelength[keep], kind="stable")]
+    starts = np.flatnonzero(steps < 0) + 1
+    lows, highs = np.sort(arrays[0][np.r_[0, starts]]), np.sort(arrays[0][np.r_[starts - 1, -1]])
+    covered_twice = np.diff(np.sort(arrays[0]).searchsorted([lows[1:], highs[:-1]]), axis=0).max(initial=0)
+    if (
+        len(steps) < _SHORTEST_ORDER * (len(starts) + 1)
+        or covered_twice < 2
+        or np.diff(np.r_[0, starts, len(steps)]).min() < 2
+    ):
+        return [average_repeats(arrays)]
+    return [average_repeats(list(run)) for run in zip(*(np.split(array, starts) for array in arrays), strict=True)]
+
+
+def average_repeats(arrays: Arrays) -> Arrays:
+    """In ascending order, with repeats of one pixel averaged by inverse variance."""
+    order = np.argsort(arrays[0], kind="stable")
     wavelength, flux, error, *others = (array[order] for array in arrays)
     starts = np.flatnonzero(np.diff(wavelength, prepend=0) > _SAME * wavelength)
     # Rows that are exact copies add no information.
     error[1:][(np.diff(wavelength) == 0) & (np.diff(flux) == 0) & (np.diff(error) == 0)] = 0
-    unit = np.median(error[error > 0])
+    unit = error.max(initial=0, where=np.isfinite(error))
     weight = np.divide(unit, error, out=np.zeros_like(error), where=error > 0) ** 2
     summed = np.add.reduceat(weight, starts)
     means = [
-        np.divide(np.add.reduceat(weight * array, starts), summed, out=array[starts], where=summed > 0)
+        np.divide(
+            np.add.reduceat(np.where(weight > 0, array, 0) * weight, starts),
+            summed,
+            out=array[starts],
+            where=summed > 0,
+        )
         for array in (flux, *others)
     ]
-    return [
-        wavelength[starts],
-        means[0],
-        np.divide(unit, np.sqrt(summed), out=np.zeros_like(summed), where=summed > 0),
-        *means[1:],
-    ]
+    error = np.divide(unit, np.sqrt(summed), out=np.zeros_like(summed), where=summed > 0)
+    return [wavelength[starts], means[0], error, *means[1:]]
 
 
-def _settle_overlap(
-    wavelength: np.ndarray, error: np.ndarray, keep: np.ndarray, blue: np.ndarray, red: np.ndarray
-) -> None:
-    if not len(blue) or not len(red):
-        return
-    inner = blue[
-        (wavelength[blue] >= wavelength[red[0]] * (1 - _SAME)) & (wavelength[blue] <= wavelength[red[-1]] * (1 + _SAME))
-    ]
-    half_pixel = np.ptp(wavelength[red]) / len(red) / 2
-    red = red[wavelength[red] <= wavelength[blue[-1]] + half_pixel]
-    if not len(inner) or (
-        len(inner) == len(red) and np.allclose(wavelength[inner], wavelength[red], rtol=_SAME, atol=0)
-    ):
-        return
-    noise = np.where(error > 0, error, 10 * error.max())
-    blue_is_better = noise[inner] <= np.interp(wavelength[inner], wavelength[red], noise[red])
-    cut = wavelength[inner[np.argmax(np.cumsum(np.where(blue_is_better, 1, -1)))]]
-    keep[inner[wavelength[inner] > cut]] = keep[red[wavelength[red] <= cut + half_pixel]] = False
+def best_pixels(orders: list[Arrays]) -> Arrays:
+    """One ascending row from ``orders``. Where two overlap, each keeps the side on which its S/N is the higher."""
+    kept = [orders[0]]
+    for red in orders[1:]:
+        blue = kept[-1]
+        shared = blue[0] >= red[0][0]
+        if shared.any():
+            snr = [np.divide(part[1], part[2], out=np.zeros_like(part[1]), where=part[2] > 0) for part in (blue, red)]
+            lead = np.cumsum(np.r_[0, snr[0][shared] - np.interp(blue[0][shared], red[0], snr[1], right=0)])
+            count = max(1, len(shared) - int(shared.sum()) + int(lead.argmax()))
+            kept[-1] = [array[:count] for array in blue]
+        beyond = red[0] > kept[-1][0][-1] + np.ptp(red[0]) / len(red[0]) / 2
+        if beyond.any():
+            kept.append([array[beyond] for array in red])
+    return [np.concatenate(arrays) for arrays in zip(*kept, strict=True)]

@@ -1,12 +1,13 @@
 """Reading a spectrum, whatever its format."""
 
+import os
 import re
 from pathlib import Path
 
 from hpcvp.errors import InputError, suggest
 from hpcvp.spectra.formats.raw import Raw
 from hpcvp.spectra.formats.text import read_text
-from hpcvp.spectra.spectrum import Resolution, Spectrum, interpret
+from hpcvp.spectra.spectrum import Resolution, Spectrum, interpret, parse_medium
 
 
 def is_fits(path: Path) -> bool:
@@ -15,8 +16,10 @@ def is_fits(path: Path) -> bool:
 
 def read_raw(path: Path, columns: str | None = None, targets: slice = slice(None)) -> list[Raw]:
     """The spectra in a file, as it has them."""
-    if path.is_dir():
+    if os.path.isdir(path):
         raise InputError(f"{path}: is a folder; name the spectra in it, as in {path}/*.fits")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise InputError(f"{path}: is a pipe or a device, which could keep a job waiting; save it as a file")
     if not is_fits(path):
         return [read_text(path, columns)]
     from hpcvp.spectra.formats.fits import read_fits  # a third of a second of astropy, which text does not need
@@ -30,14 +33,15 @@ def read_spectrum(
     wave_unit: str | None = None,
     air: bool = False,
     *,
+    vacuum: bool = False,
     columns: str | None = None,
     target: int | str | None = None,
 ) -> Spectrum:
     """Read a FITS or text spectrum, gzipped or not.
 
-    ``resolution``, ``wave_unit`` and ``air`` say what the file does not, and override what it does. ``columns``
-    names wavelength, flux and error, as in "WAVE,FLUX,ivar:WEIGHT". Of a file with many spectra, ``target`` picks
-    one, by its row (an int) or its name (a str); by default it is the first that has data.
+    ``resolution``, ``wave_unit``, ``air`` and ``vacuum`` say what the file does not, and override what it does.
+    ``columns`` names wavelength, flux and error, as in "WAVE,FLUX,ivar:WEIGHT". Of a file with many spectra,
+    ``target`` picks one, by its row (an int) or its name (a str); by default it is the first that has data.
     """
     raws = read_raw(Path(path), columns, slice(target, target + 1) if isinstance(target, int) else slice(None))
     if target is None:
@@ -51,6 +55,11 @@ def read_spectrum(
             suggest(str(target), [raw.target for raw in raws[:20]]) if isinstance(target, str) else "count rows from 0"
         )
         raise InputError(f"{path}: has no target {target}; {remedy}")
+    others = [f"the first of {len(raws)} targets with data"] * (target is None and len(raws) > 1)
     return interpret(
-        chosen[0], f"{path}:{chosen[0].target}" if chosen[0].target else str(path), resolution, wave_unit, air or None
+        chosen[0].noting(*others),
+        f"{path}:{chosen[0].target}" if chosen[0].target else str(path),
+        resolution,
+        wave_unit,
+        parse_medium(air, vacuum),
     )

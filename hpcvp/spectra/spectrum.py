@@ -1,7 +1,7 @@
 """A spectrum in hpcvp's one convention: vacuum Å, ascending, with error 0 where there are no data."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +11,10 @@ from hpcvp.errors import InputError
 from hpcvp.physics.atomic import C_KMS
 from hpcvp.physics.instrument import RESOLUTION_RANGE
 from hpcvp.physics.rebin import valid_pixels
-from hpcvp.spectra.formats.raw import Raw, unit_named
-from hpcvp.spectra.orders import merge_orders
+from hpcvp.spectra.formats.header import SOLAR_FRAMES
+from hpcvp.spectra.formats.names import unit_named
+from hpcvp.spectra.formats.raw import Raw
+from hpcvp.spectra.orders import best_pixels, split_orders
 
 #: One resolving power, one for each pixel, or (low Å, high Å, R) by range, also written "3000-4500:41000,...".
 Resolution = float | str | np.ndarray | Sequence[tuple[float, float, float]] | None
@@ -27,7 +29,10 @@ _LEAST_PIXELS = 5
 class Spectrum:
     """``wavelength`` (vacuum Å, ascending), ``flux``, ``error`` and ``resolution`` (R, or None if unknown), in float64.
 
-    ``assumed`` tells how the file was understood. Make one with ``read_spectrum`` or ``Spectrum.from_arrays``.
+    ``assumed`` tells how the file was understood. Of an echelle's overlapping ``orders`` the arrays hold the
+    better at each wavelength, but a fit uses them all, each with its own continuum.
+
+    Make one with ``read_spectrum`` or ``Spectrum.from_arrays``.
     """
 
     wavelength: np.ndarray
@@ -37,8 +42,9 @@ class Spectrum:
     name: str
     assumed: str
     z_qso: float | None = None
-    is_topocentric: bool = False
+    uncorrected_frame: str = ""  # where the file names one that it gives no way to leave
     target: str = ""
+    orders: tuple["Spectrum", ...] = ()
 
     @staticmethod
     def from_arrays(
@@ -68,10 +74,18 @@ class Spectrum:
 
     def without(self, ranges: Sequence[tuple[float, float]]) -> "Spectrum":
         """With the pixels in these (low, high) ranges of Å masked."""
-        error = self.error.copy() if ranges else self.error
-        for low, high in ranges:
-            error[slice(*np.searchsorted(self.wavelength, [low, high]))] = 0
-        return replace(self, error=error)
+
+        def masked(part: Spectrum) -> Spectrum:
+            error = part.error.copy()
+            for low, high in ranges:
+                error[slice(*np.searchsorted(part.wavelength, [low, high]))] = 0
+            return replace(part, error=error)
+
+        return self.changed(masked) if ranges else self
+
+    def changed(self, change: Callable[["Spectrum"], "Spectrum"]) -> "Spectrum":
+        """With ``change`` made to it and to each of its orders."""
+        return replace(change(self), orders=tuple(map(change, self.orders)))
 
 
 def _plain(values: Any) -> np.ndarray:
@@ -116,6 +130,13 @@ def parse_resolution(given: Resolution) -> np.ndarray | None:
     return values
 
 
+def parse_medium(air: bool, vacuum: bool) -> bool | None:
+    """Whether the user says that wavelengths are in air. None leaves it to the file."""
+    if air and vacuum:
+        raise InputError("--air and --vacuum contradict each other; give one")
+    return bool(air) if air or vacuum else None
+
+
 def parse_unit(given: str | None) -> str | None:
     if given is not None and unit_named(given) is None:
         raise InputError(f"--wave-unit cannot be '{given}'; use angstrom, nm or um")
@@ -136,15 +157,20 @@ def interpret(raw: Raw, name: str, resolution: Resolution, wave_unit: str | None
     notes = [raw.layout, f"{unit} ({why})"]
     wavelength = raw.wavelength * _ANGSTROMS[unit]
     in_air = raw.air if air is None else air
+    if isinstance(in_air, str):
+        raise InputError(f"{name}: '{in_air}' could mean air or vacuum wavelengths; give --air or --vacuum")
     if in_air:
         wavelength = air_to_vacuum(wavelength)
     notes.append(
         f"{'air, converted' if in_air else 'vacuum'} "
         f"({'given' if air is not None else 'assumed' if raw.air is None else 'stated'})"
     )
+    uncorrected = str(raw.frame) if raw.frame not in SOLAR_FRAMES and raw.correction_kms is None else ""
     if raw.correction_kms is not None:
         wavelength = wavelength * (1 + raw.correction_kms / C_KMS)
-        notes.append(f"topocentric, corrected by {raw.correction_kms:+.2f} km/s")
+        notes.append(f"{raw.frame}, corrected by {raw.correction_kms:+.2f} km/s")
+    elif uncorrected:
+        notes.append(f"{raw.frame}, and NOT corrected, for want of a time or position")
     else:
         notes.append(f"{raw.frame} (stated)" if raw.frame else "barycentric (assumed)")
 
@@ -156,20 +182,23 @@ def interpret(raw: Raw, name: str, resolution: Resolution, wave_unit: str | None
             raise InputError(
                 f"{name}: no resolution is known where it has data; give --resolution for those wavelengths"
             )
-        if resolution is not None and not known[valid & placed].all():
+        if not known[valid & placed].all() and (resolution is not None or raw.order is not None):
             arrays[2] = np.where(known, arrays[2], 0)
-            notes.append("pixels outside the ranges of --resolution ignored")
+            notes.append("pixels of no known resolution ignored")
         low, high = power[known & valid].min(), power[known & valid].max()
         notes.append(
             f"R = {low:.0f}{f' to {high:.0f}' * bool(high > low)} ({'stated' if resolution is None else 'given'})"
         )
         arrays.append(power if known.all() else np.interp(np.arange(len(power)), np.flatnonzero(known), power[known]))
-    merged = merge_orders(arrays if placed.all() else [array[placed] for array in arrays], name)
-    is_topocentric = raw.frame == "topocentric" and raw.correction_kms is None
-    power = merged[3] if power is not None else None
-    return Spectrum(
-        merged[0], merged[1], merged[2], power, name, "; ".join(notes), raw.z_qso, is_topocentric, raw.target
-    )
+    labels = None if raw.order is None else raw.order[placed]
+    orders = split_orders(arrays if placed.all() else [array[placed] for array in arrays], labels, name)
+    assumed = "; ".join([*notes, *[f"{len(orders)} orders"] * (len(orders) > 1), *raw.notes])
+
+    def made(parts: list[np.ndarray]) -> Spectrum:
+        known = parts[3] if power is not None else None
+        return Spectrum(parts[0], parts[1], parts[2], known, name, assumed, raw.z_qso, uncorrected, raw.target)
+
+    return made(orders[0]) if len(orders) == 1 else replace(made(best_pixels(orders)), orders=tuple(map(made, orders)))
 
 
 def _unit(raw: Raw, given: str | None, wavelength: np.ndarray, name: str) -> tuple[str, str]:

@@ -17,10 +17,10 @@ from hpcvp.physics.atomic import C_KMS, COMPANIONS, HIGH_IONS, INTERLOPER, UNKNO
 from hpcvp.spectra import cutout
 from hpcvp.spectra.path import NEAR_QUASAR_KMS
 from hpcvp.spectra.search import Absorber
-from hpcvp.stages.expert import starting_rows
+from hpcvp.stages.expert import is_seen, starting_rows
 from hpcvp.stages.proposal import decompose
 from hpcvp.stages.sightline import Prepared
-from hpcvp.store.clouds import Cloud
+from hpcvp.store.listed import ListedCloud
 
 #: A found absorber below this confidence is flagged doubtful.
 SURE = 0.95
@@ -54,16 +54,20 @@ class Settings:
 
 
 def fit_absorber(
-    prepared: Prepared, absorber: Absorber, settings: Settings, listed: Sequence[Cloud] = ()
+    prepared: Prepared, absorber: Absorber, settings: Settings, listed: Sequence[ListedCloud] = ()
 ) -> tuple[Rows, dict[str, np.ndarray]]:
     """An absorber's rows of each table, and its pixels. ``listed`` clouds are refitted, with none added or removed."""
     others = [cloud.ion for cloud in listed if cloud.ion != UNKNOWN] or COMPANIONS.get(
         absorber.ion, ()
     ) * settings.companions
     wanted = list(dict.fromkeys([absorber.ion, *others]))
-    observations, offsets, left_out = prepared.observe(absorber, wanted, needs_q=settings.alpha)
+    observations, offsets, left_out = prepared.observe(
+        absorber, wanted, needs_q=settings.alpha, every_line=bool(listed)
+    )
     covered = {line.ion for seen in observations for line in seen.stretch.lines}
     if absorber.ion not in covered:
+        if settings.alpha and all(np.isnan(line.q) for line in prepared.table.ions[absorber.ion]):
+            prepared.notes.append(f"--alpha needs q values, and {absorber.ion} has none; give them with --atomic")
         row = {"ion": absorber.ion, "z": math.expm1(absorber.centre / C_KMS), "flags": flags.NO_DATA}
         return {"systems": [row], "components": [row]}, {}
     ions, (low, high), margin = (
@@ -75,7 +79,9 @@ def fit_absorber(
     engine = Engine(observations, ions, (low - margin / 2, high + margin / 2), widths=widths, alpha=settings.alpha)
     history, rivals, free = [], [], None
     if listed:
-        rows, free = starting_rows(listed, engine, absorber.centre)
+        seen = [cloud for cloud in listed if is_seen(cloud, engine, absorber.centre)]
+        prepared.refitted.update(seen)
+        rows, free = starting_rows(seen, engine, absorber.centre)
         if len(rows) > MAX_CLOUDS:
             raise InputError(
                 f"--components lists {len(rows)} clouds in one absorber; fit at most {MAX_CLOUDS} at a time"

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -45,7 +46,7 @@ def inject_doublets(prepared: Prepared, spectra: Sequence[Spectrum], count: int,
                 batch.append((step, clouds))
             waiting, all_clouds = later, np.concatenate([clouds for _, clouds in batch])
             changed = [
-                _absorbed(spectrum, prepared, number, lines, ions, all_clouds, rng)
+                spectrum.changed(partial(_absorbed, prepared, number, lines, ions, all_clouds, rng))
                 for number, spectrum in enumerate(spectra)
             ]
             found = [
@@ -71,13 +72,13 @@ def inject_doublets(prepared: Prepared, spectra: Sequence[Spectrum], count: int,
 
 
 def _absorbed(
-    spectrum: Spectrum,
     prepared: Prepared,
     number: int,
     lines: list,
     ions: list[str],
     clouds: np.ndarray,
     rng: np.random.Generator,
+    spectrum: Spectrum,
 ) -> Spectrum:
     """The spectrum seen through more gas. Dimming takes noise away too, which is put back, so the errors still hold."""
     if number not in prepared.files or spectrum.resolution is None:
@@ -86,7 +87,7 @@ def _absorbed(
     light = np.minimum(absorb(position, pixel_widths(position), spectrum.resolution, lines, ions, clouds), 1)
     noise = (
         spectrum.error
-        * prepared.files[number].spectrum.noise_pixel
+        * np.interp(position, prepared.files[number].position, prepared.files[number].spectrum.noise_pixel)
         * np.sqrt(1 - light**2)
         * rng.standard_normal(len(light))
     )

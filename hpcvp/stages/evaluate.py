@@ -17,7 +17,7 @@ from hpcvp.store.catalogue import Catalogue, open_catalogue
 from hpcvp.store.clouds import read_clouds
 from hpcvp.store.doublets import open_doublets
 from hpcvp.store.output import Output
-from hpcvp.store.stamp import make_stamp, read_stamp
+from hpcvp.store.stamp import files_of, make_stamp, read_stamp
 
 # The models are compared with the pixels for this many absorbers: enough for the distributions.
 _PIXEL_SAMPLE = 500
@@ -32,8 +32,9 @@ def evaluate(
     Writes metrics.json and report.html into the folder ``out``, and returns it. Rank 0 of ``comm`` does the work.
     """
     team, path, reference = Team(comm), Path(catalogue), Path(against)
-    stamp = team.on_root(lambda: make_stamp("report", None, {}, [path, reference]))
-    with Output(team, Path(out), stamp, folder=True, overwrite=overwrite) as output:
+    files = team.on_root(lambda: [path, *files_of(reference)])
+    stamp = team.on_root(lambda: make_stamp("report", None, {}, files))
+    with Output(team, Path(out), stamp, folder=True, overwrite=overwrite, inputs=files) as output:
         if not output.finished:
             output.publish({"summary": team.on_root(lambda: _write_report(path, reference, output.result))})
     return output.path

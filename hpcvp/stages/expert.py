@@ -11,20 +11,20 @@ from hpcvp.physics.scene import ABSENT, COLUMN, THERMAL, B, V
 from hpcvp.spectra.cutout import covered_lines
 from hpcvp.spectra.search import LINK_KMS, SELECT_KMS, Absorber
 from hpcvp.stages.sightline import SEARCHED_IONS, Prepared
-from hpcvp.store.clouds import FIXED, Cloud
+from hpcvp.store.listed import ListedCloud
 
 
-def _velocity(cloud: Cloud) -> float:
+def _velocity(cloud: ListedCloud) -> float:
     return C_KMS * math.log1p(cloud.z)
 
 
-def listed_absorbers(clouds: Sequence[Cloud], prepared: Prepared) -> list[tuple[Absorber, list[Cloud]]]:
+def listed_absorbers(clouds: Sequence[ListedCloud], prepared: Prepared) -> list[tuple[Absorber, list[ListedCloud]]]:
     """The clouds grouped into absorbers: those at the sightline's redshifts, or all.
 
     Each is led by one of its ions that is covered: a lead ion if it has one, and else the first listed.
     """
     leads, redshifts = prepared.sightline.ions or SEARCHED_IONS, [z for z, _ in prepared.sightline.redshifts]
-    groups: list[list[Cloud]] = []
+    groups: list[list[ListedCloud]] = []
     for cloud in sorted((cloud for cloud in clouds if cloud.ion != UNKNOWN), key=lambda cloud: (cloud.system, cloud.z)):
         if (
             groups
@@ -47,7 +47,11 @@ def listed_absorbers(clouds: Sequence[Cloud], prepared: Prepared) -> list[tuple[
             for ion in dict.fromkeys((*leads, *present))
             if ion in present
         ]
-        covered = (each for each in choices if covered_lines(prepared.whole, each, [each.ion], prepared.table, None))
+        covered = (
+            each
+            for each in choices
+            if covered_lines(prepared.whole, each, [each.ion], prepared.table, None, every_line=True)
+        )
         loose = [cloud for cloud in clouds if cloud.ion == UNKNOWN and cloud.system == group[0].system]
         absorbers.append((next(covered, choices[0]), group + loose))
     if not absorbers:
@@ -57,44 +61,69 @@ def listed_absorbers(clouds: Sequence[Cloud], prepared: Prepared) -> list[tuple[
     return absorbers
 
 
-def starting_rows(clouds: Sequence[Cloud], engine: Engine, centre: float) -> tuple[np.ndarray, np.ndarray]:
+def is_seen(cloud: ListedCloud, engine: Engine, centre: float) -> bool:
+    """Whether an absorber's pixels show a listed cloud."""
+    if cloud.ion != UNKNOWN:
+        return cloud.ion in engine.ions
+    return bool(abs(engine.scene.position - (INTERLOPER.position + _velocity(cloud) - centre)).min() < 2 * cloud.b)
+
+
+def _merged(clouds: Sequence[ListedCloud]) -> list[list[ListedCloud]]:
+    """Ions that are tied in both z and b are one cloud, unless they are fixed at different values."""
+    merged: list[list[ListedCloud]] = []
+
+    def joins(cloud: ListedCloud, other: ListedCloud) -> bool:
+        clash = any(
+            cloud.fixed[place] and other.fixed[place] and cloud[1 + place] != other[1 + place] for place in (0, 1)
+        )
+        return (
+            UNKNOWN not in (cloud.ion, other.ion)
+            and cloud.ion != other.ion
+            and all(cloud.ties[:2])
+            and cloud.ties[:2] == other.ties[:2]
+            and not clash
+        )
+
+    for cloud in clouds:
+        if (ions := next((ions for ions in merged if all(joins(cloud, other) for other in ions)), None)) is None:
+            merged.append(ions := [])
+        ions.append(cloud)
+    return merged
+
+
+def starting_rows(clouds: Sequence[ListedCloud], engine: Engine, centre: float) -> tuple[np.ndarray, np.ndarray]:
     """The engine's rows, and its labels of what is free (1), fixed (0) and tied (higher).
 
-    Ions whose z and b follow the same rules become one cloud. If their widths differ, the difference is heat.
+    Where the widths of a cloud's ions differ, the difference is heat. Fixing a parameter holds all that is tied to it.
     """
-    masses = {line.ion: line.mass for line in engine.lines}
-    merged: dict[tuple, dict[str, Cloud]] = {}
-    for number, cloud in enumerate(clouds):
-        seen = abs(engine.scene.position - (INTERLOPER.position + _velocity(cloud) - centre)).min() < 2 * cloud.b
-        if cloud.ion in masses or (cloud.ion == UNKNOWN and seen):
-            z_rule, b_rule, _ = cloud.rules
-            key: tuple = (z_rule, b_rule, cloud.z if z_rule == FIXED else 0)
-            # Fixed widths are each ion's own, unless they agree.
-            key = (*key, cloud.b * (b_rule == FIXED)) if z_rule and b_rule and cloud.ion != UNKNOWN else (number,)
-            merged.setdefault((number,) if cloud.ion in merged.get(key, {}) else key, {})[cloud.ion] = cloud
+    masses, merged = {line.ion: line.mass for line in engine.lines}, _merged(clouds)
     rows, labels = (
         np.full((len(merged), engine.scene.stride), ABSENT),
         np.zeros((len(merged), engine.scene.stride), int),
     )
+    held = {
+        (place, cloud.ties[place]) for cloud in clouds for place in range(3) if cloud.fixed[place] and cloud.ties[place]
+    }
     ties: dict[tuple[int, str], int] = {}
 
-    def label(parameter: int, rule: str) -> int:
-        return 0 if rule == FIXED else ties.setdefault((parameter, rule), len(ties) + 2) if rule else 1
+    def label(cloud: ListedCloud, place: int) -> int:
+        if cloud.fixed[place] or (place, cloud.ties[place]) in held:
+            return 0
+        return ties.setdefault((place, cloud.ties[place]), len(ties) + 2) if cloud.ties[place] else 1
 
-    for row, free, ions in zip(rows, labels, merged.values(), strict=True):
-        first, *others = (ions[ion] for ion in engine.ions if ion in ions)
-        lightness = [
-            masses[engine.ions[0]] / masses.get(cloud.ion, masses[engine.ions[0]]) - 1 for cloud in (first, *others)
-        ]
+    for row, free, ions in zip(rows, labels, merged, strict=True):
+        ions.sort(key=lambda cloud: (not cloud.fixed[1], engine.ions.index(cloud.ion)))
+        first, last, placed = ions[0], ions[-1], max(ions, key=lambda cloud: cloud.fixed[0])
+        excess = [masses[engine.ions[0]] / masses.get(cloud.ion, masses[engine.ions[0]]) - 1 for cloud in (first, last)]
         share = engine.thermal if engine.widths == "thermal" and first.ion != UNKNOWN else 0.0
-        if others and engine.widths != "thermal":
-            ratio = (others[-1].b / first.b) ** 2
-            share = float(np.clip((ratio - 1) / (lightness[-1] - ratio * lightness[0] or math.inf), 0, 1))
-        row[V] = _velocity(first) - centre + INTERLOPER.position * (first.ion == UNKNOWN)
-        row[B], row[THERMAL] = first.b / math.sqrt(1 + share * lightness[0]), share
-        free[V], free[B] = label(V, first.rules[0]), label(B, first.rules[1])
+        if len(ions) > 1 and engine.widths in ("auto", "both"):
+            ratio = (last.b / first.b) ** 2
+            share = float(np.clip((ratio - 1) / (excess[1] - ratio * excess[0] or math.inf), 0, 1))
+        row[V] = _velocity(placed) - centre + INTERLOPER.position * (first.ion == UNKNOWN)
+        row[B], row[THERMAL] = first.b / math.sqrt(1 + share * excess[0]), share
+        free[V], free[B] = label(placed, 0), label(first, 1)
         free[THERMAL] = engine.has_temperature(row[None], np.ones((1, len(ions))))[0] and free[B] > 0
-        for cloud in ions.values():
+        for cloud in ions:
             place = COLUMN + engine.ions.index(cloud.ion)
-            row[place], free[place] = cloud.logn, label(COLUMN, cloud.rules[2])
+            row[place], free[place] = cloud.logn, label(cloud, 2)
     return rows, labels

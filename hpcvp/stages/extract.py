@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpcvp.errors import InputError, one_line
+from hpcvp.errors import InputError, explain
 from hpcvp.parallel.progress import progress
 from hpcvp.parallel.sharing import share_out
 from hpcvp.parallel.team import Team
@@ -16,8 +16,8 @@ from hpcvp.physics.detection import apparent_optical_depth, optical_depth_quanti
 from hpcvp.physics.instrument import FWHM_PER_SIGMA, Instrument, lsf_sigma_kms
 from hpcvp.physics.rebin import rebin
 from hpcvp.spectra.search import Absorber
-from hpcvp.spectra.spectrum import Resolution
-from hpcvp.stages import inputs
+from hpcvp.spectra.spectrum import Resolution, parse_medium
+from hpcvp.stages import inputs, survey
 from hpcvp.stages.sightline import Prepared
 from hpcvp.store import doublets
 from hpcvp.store.output import Output
@@ -44,6 +44,7 @@ def extract(
     together: bool = False,
     wave_unit: str | None = None,
     air: bool = False,
+    vacuum: bool = False,
     columns: str | None = None,
     mask: Sequence[str | tuple[float, float]] | None = None,
     atomic: str | Path | None = None,
@@ -56,11 +57,14 @@ def extract(
     The options are ``fit``'s. Collective over ``comm``.
     """
     team, path, table = Team(comm), Path(out), atomic_table(atomic)
-    source, wanted = inputs.reading(resolution, wave_unit, air, columns, mask), inputs.request(table, z, ion, z_qso)
+    source, wanted = (
+        inputs.reading(resolution, wave_unit, parse_medium(air, vacuum), columns, mask),
+        inputs.request(table, z, ion, z_qso),
+    )
     sightlines: list[inputs.Sightline] = []
-    team.on_root(lambda: sightlines.extend(inputs.list_sightlines(spectra, manifest, together, source, wanted, table)))
+    team.on_root(lambda: sightlines.extend(survey.list_sightlines(spectra, manifest, together, source, wanted, table)))
     ions = team.on_root(lambda: _one_ion(sightlines))
-    files = inputs.input_files(sightlines) + [Path(extra) for extra in (manifest, atomic) if extra]
+    files = survey.input_files(sightlines) + [Path(extra) for extra in (manifest, atomic) if extra]
     stamp = team.on_root(
         lambda: make_stamp(doublets.KIND, None, asdict(source) | asdict(wanted) | {"together": together}, files)
     )
@@ -98,7 +102,7 @@ def extract(
             doublets.write_doublets(target, stamp | record, arrays | {"velocity": Instrument().velocity})
             return record
 
-        pieces = inputs.into_pieces(sightlines)
+        pieces = survey.into_pieces(sightlines)
         with progress(team, "extract (pieces)", len(pieces)) as advance:
             share_out(team, enumerate(pieces), work, collect)
         output.publish(team.on_root(write))
@@ -122,8 +126,8 @@ def _cut(sightline: inputs.Sightline, table: AtomicTable) -> Iterator[_Doublet |
                 raise spectra
             prepared = Prepared(target, spectra, table)
             yield from [_rebinned(prepared, absorber) for absorber in prepared.found[0]]
-        except InputError as error:
-            yield one_line(error)
+        except Exception as error:
+            yield explain(error, target.source)
 
 
 def _rebinned(prepared: Prepared, absorber: Absorber) -> _Doublet:

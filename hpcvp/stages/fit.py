@@ -1,5 +1,6 @@
 """``fit``: spectra → catalogue."""
 
+import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -8,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from hpcvp.errors import InputError, one_line
+from hpcvp.errors import InputError, explain
 from hpcvp.parallel.team import Team
 from hpcvp.physics.atomic import UNKNOWN, AtomicTable, atomic_table
-from hpcvp.spectra.spectrum import Resolution, Spectrum
-from hpcvp.stages import inputs
+from hpcvp.spectra.spectrum import Resolution, Spectrum, parse_medium
+from hpcvp.stages import inputs, survey
 from hpcvp.stages.absorber import Rows, Settings, fit_absorber, is_confirmed
 from hpcvp.stages.expert import listed_absorbers
 from hpcvp.stages.gather import gather_catalogue
@@ -20,14 +21,16 @@ from hpcvp.stages.inputs import Sightline
 from hpcvp.stages.proposal import network_digest
 from hpcvp.stages.sightline import Prepared
 from hpcvp.store import catalogue
-from hpcvp.store.clouds import Cloud, read_clouds
+from hpcvp.store.clouds import read_clouds
 from hpcvp.store.journal import Tables
+from hpcvp.store.listed import ListedCloud
 from hpcvp.store.output import Output
 from hpcvp.store.schema import as_rows, fit_tables
 from hpcvp.store.stamp import make_stamp
 
-# Room for ":" and a DESI target's number after a file's name.
-_TARGET_BYTES = 21
+log = logging.getLogger(__name__)
+# Room for ":" and a target's name after a file's name.
+_TARGET_BYTES = 40
 _MOST_INJECTIONS = 100_000
 
 
@@ -43,6 +46,7 @@ def fit(
     together: bool = False,
     wave_unit: str | None = None,
     air: bool = False,
+    vacuum: bool = False,
     columns: str | None = None,
     mask: Sequence[str | tuple[float, float]] | None = None,
     components: str | Path | None = None,
@@ -60,16 +64,23 @@ def fit(
     """
     team, extra = Team(comm), [Path(path) for path in (atomic, components, manifest) if path]
     job = _job(atomic, components, inject, settings)
-    source, wanted = inputs.reading(resolution, wave_unit, air, columns, mask), inputs.request(job.table, z, ion, z_qso)
+    source, wanted = (
+        inputs.reading(resolution, wave_unit, parse_medium(air, vacuum), columns, mask),
+        inputs.request(job.table, z, ion, z_qso),
+    )
     pieces: list[list[Sightline]] = []
     files: list[Path] = []
 
     def plan() -> tuple[dict, dict]:
-        sightlines = inputs.list_sightlines(spectra, manifest, together, source, wanted, job.table)
-        pieces.extend(inputs.into_pieces(sightlines))
-        files.extend(inputs.input_files(sightlines) + extra)
+        sightlines = survey.list_sightlines(spectra, manifest, together, source, wanted, job.table)
+        pieces.extend(survey.into_pieces(sightlines))
+        files.extend(survey.input_files(sightlines) + extra)
         options = asdict(source) | asdict(wanted) | asdict(job.settings) | {"together": together, "inject": inject}
         options["model"] = network_digest()
+        strangers = {cloud.sightline for cloud in job.listed} - {"", *(each.name for each in sightlines)}
+        strangers = {name for name in strangers if name.rpartition(":")[0] not in {each.name for each in sightlines}}
+        if strangers and not job.for_sightlines(len(sightlines)).is_alone:
+            log.warning("%s: rows left out, as no input is named %s", components, ", ".join(sorted(strangers)[:8]))
         widths = [
             max(len(text.encode(errors="replace")) for text in texts)
             for texts in zip(*((each.name, each.source) for each in sightlines), strict=True)
@@ -108,7 +119,7 @@ def fit_spectrum(
 
     Several spectra are fitted together. Bad input raises ``InputError``.
     """
-    ranges = inputs.reading(None, None, False, None, mask).masks
+    ranges = inputs.reading(None, None, None, None, mask).masks
     spectra = [each.without(ranges) for each in ([spectrum] if isinstance(spectrum, Spectrum) else spectrum)]
     job = _job(atomic, components, inject, settings).for_sightlines(1)
     sources = tuple(inputs.Source(Path(each.name)) for each in spectra)
@@ -123,7 +134,7 @@ class _Job:
 
     table: AtomicTable
     settings: Settings
-    listed: Sequence[Cloud]
+    listed: Sequence[ListedCloud]
     inject: int
     is_alone: bool = False  # one sightline, and listed clouds of one: they belong together whatever their names
 
@@ -136,13 +147,8 @@ class _Job:
             if isinstance(spectra, InputError):
                 raise spectra
             return self.solve(sightline, spectra, types)
-        except InputError as error:
-            message = one_line(error)
-        except (ArithmeticError, LookupError, ValueError) as error:
-            message = (
-                f"{sightline.source}: internal error ({type(error).__name__}: "
-                f"{one_line(error)}); please report it with this file"
-            )
+        except Exception as error:
+            message = explain(error, sightline.source)
         row = {"id": sightline.name, "source": sightline.source, "status": "failed", "message": message}
         return {name: as_rows(dtype, [row] * (name == "sightlines")) for name, dtype in types.items()}
 
@@ -165,6 +171,9 @@ class _Job:
             for name, new in own_rows.items():
                 rows[name] += [row | {"system": number} for row in new]
             pixels += [own_pixels] if own_pixels else []
+        if self.listed and (unused := [cloud for cloud in own if cloud not in prepared.refitted]):
+            named = ", ".join(f"{cloud.ion} at {cloud.z:.5f}" for cloud in unused[:4]) + ", ..." * (len(unused) > 4)
+            prepared.notes.append(f"--components: {len(unused)} left out, with no pixels or at no --z: {named}")
         if self.inject and paths:
             from hpcvp.stages.completeness import inject_doublets
 

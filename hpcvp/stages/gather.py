@@ -10,7 +10,7 @@ from hpcvp.parallel.progress import progress
 from hpcvp.parallel.sharing import share_out
 from hpcvp.parallel.team import Team
 from hpcvp.store.catalogue import write_catalogue
-from hpcvp.store.journal import Entry, Journal, Tables
+from hpcvp.store.journal import Journal, Receipt, Tables
 from hpcvp.store.output import Output, replacing
 
 Piece = TypeVar("Piece")
@@ -29,7 +29,7 @@ def gather_catalogue(
     Only rank 0 needs ``pieces``. It appends each piece as soon as all before it are in, so it holds one at a time.
     """
     journal = Journal(output.work, types)
-    waiting = {entry.piece: entry for entry in journal.entries()} if team.is_root else {}
+    waiting = {receipt.piece: receipt for receipt in journal.receipts()} if team.is_root else {}
     finished, written = set(waiting), 0
     with contextlib.ExitStack() as stack:
         advance = stack.enter_context(progress(team, title, len(pieces), len(finished)))
@@ -43,8 +43,8 @@ def gather_catalogue(
                 append(journal.read(waiting.pop(written)))
                 written += 1
 
-        def collect(entry: Entry) -> None:
-            waiting[entry.piece] = entry
+        def collect(receipt: Receipt) -> None:
+            waiting[receipt.piece] = receipt
             advance(1)
             drain()
 

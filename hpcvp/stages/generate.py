@@ -10,7 +10,7 @@ from hpcvp.errors import InputError
 from hpcvp.parallel.progress import progress
 from hpcvp.parallel.sharing import share_out
 from hpcvp.parallel.team import Team
-from hpcvp.recipe import MAX_COUNT, Recipe, load_recipe
+from hpcvp.recipe import MAX_COUNT, Recipe, load_recipe, recipe_files
 from hpcvp.simulate.doublets import DoubletSimulator
 from hpcvp.store import doublets
 from hpcvp.store.output import Output
@@ -55,7 +55,7 @@ def generate(
     stamp = make_stamp(doublets.KIND, plan.as_dict(), {"count": total, "seed": seed})
     stamp |= {"ion": plan.ion, "resolution": plan.instrument.resolution, "shards": shards}
 
-    with Output(team, Path(out), stamp, folder=True, overwrite=overwrite) as output:
+    with Output(team, Path(out), stamp, folder=True, overwrite=overwrite, inputs=recipe_files(recipe)) as output:
         if output.finished:
             return output.path
         draw = _complexes(plan) if is_complex else _single_clouds(plan, size)

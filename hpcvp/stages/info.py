@@ -9,9 +9,9 @@ import numpy as np
 from hpcvp.errors import InputError
 from hpcvp.recipe import r2_labels
 from hpcvp.report import text
-from hpcvp.store import catalogue, model
+from hpcvp.store import catalogue, doublets, model
 from hpcvp.store.doublets import open_doublets
-from hpcvp.store.stamp import read_stamp
+from hpcvp.store.stamp import is_whole, read_stamp
 
 # A catalogue from fit with no more systems than this is printed whole.
 _PRINTED_SYSTEMS, _PRINTED_NOTES = 30, 5
@@ -22,6 +22,8 @@ def info(path: str | Path, **reading: Any) -> str:
     path = Path(path)
     stamp = read_stamp(path)
     kind = stamp.get("kind")
+    if kind not in (None, doublets.KIND) and path.is_dir() and not is_whole(path):
+        raise InputError(f"{path}: has files missing or changed; copy it again, or rerun the command that made it")
     if kind == catalogue.KIND:
         lines = _catalogue(path)
     elif kind == model.KIND:

@@ -11,7 +11,7 @@ from hpcvp.parallel.sharing import share_out
 from hpcvp.parallel.team import Team
 from hpcvp.physics.atomic import C_KMS, log_velocity
 from hpcvp.physics.scene import COLUMN, B, V
-from hpcvp.recipe import Recipe, load_recipe
+from hpcvp.recipe import Recipe, load_recipe, recipe_files
 from hpcvp.simulate.sightlines import draw_sightline
 from hpcvp.stages.generate import check_draws
 from hpcvp.store import mocks
@@ -44,7 +44,7 @@ def mock(
             f"between {_PIXEL_RANGE[0]} and {_PIXEL_RANGE[1]:,}"
         )
     stamp = make_stamp(mocks.KIND, plan.as_dict(), {"count": count, "seed": seed})
-    with Output(team, Path(out), stamp, folder=True, overwrite=overwrite) as output:
+    with Output(team, Path(out), stamp, folder=True, overwrite=overwrite, inputs=recipe_files(recipe)) as output:
         if output.finished:
             return output.path
         truth: list[tuple] = []

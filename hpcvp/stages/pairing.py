@@ -12,8 +12,8 @@ from hpcvp.physics.atomic import C_KMS, UNKNOWN
 from hpcvp.report.metrics import LABELS, STRONG_SIGMAS, Paired
 from hpcvp.stages.views import is_measured
 from hpcvp.store.catalogue import Catalogue
-from hpcvp.store.clouds import Cloud
 from hpcvp.store.doublets import DoubletSet
+from hpcvp.store.listed import ListedCloud
 from hpcvp.store.mocks import Truth
 
 # A reference cloud belongs to an absorber that has a cloud this near, in km/s.
@@ -47,7 +47,7 @@ def pair_with_truth(result: Catalogue, data: DoubletSet, most_models: int) -> Pa
     )
 
 
-def pair_with_clouds(result: Catalogue, clouds: Sequence[Cloud], most_models: int) -> Pairing:
+def pair_with_clouds(result: Catalogue, clouds: Sequence[ListedCloud], most_models: int) -> Pairing:
     """By redshift. Within an absorber and ion, two clouds pair if each is the other's nearest, and within its width."""
     systems, rows = result["systems"][:], result["components"][:]
     rows = rows[is_measured(rows) & np.isfinite(rows["z"]) & (rows["ion"] != UNKNOWN.encode())]

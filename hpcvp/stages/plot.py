@@ -40,8 +40,8 @@ def plot(
     with open_catalogue(path) as result:
         chosen = team.on_root(lambda: _choose(result, limit, systems))
         views = Views(result)
-        stamp = team.on_root(lambda: make_stamp("set of figures", None, {"systems": chosen}, [path]))
-        with Output(team, Path(out), stamp, folder=True, overwrite=overwrite) as output:
+        stamp = team.on_root(lambda: make_stamp("set of figures", None, {"systems": chosen}, views.files))
+        with Output(team, Path(out), stamp, folder=True, overwrite=overwrite, inputs=views.files) as output:
             if output.finished:
                 return output.path
             entries: dict[int, vetting.Entry] = {}

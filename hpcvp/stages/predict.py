@@ -63,8 +63,11 @@ def predict(
         "doublets": data.path.resolve(),
         "atomic": atomic and Path(atomic).resolve(),
     }
-    stamp = team.on_root(lambda: make_stamp(catalogue.KIND, network.recipe.as_dict(), options, data.files + extra))
-    with Output(team, Path(out), stamp, folder=False, overwrite=overwrite, inputs=data.files) as output:
+    files = data.files + extra + network.files
+    if data.path.is_dir() and Path(out).resolve().parent == data.path.resolve() and Path(out).suffix == ".h5":
+        raise InputError(f"{out}: would be taken for a shard of {doublets}; put the catalogue outside that folder")
+    stamp = team.on_root(lambda: make_stamp(catalogue.KIND, network.recipe.as_dict(), options, files))
+    with Output(team, Path(out), stamp, folder=False, overwrite=overwrite, inputs=files) as output:
         if not output.finished:
             size = _PIECE_PIXELS[method] // len(data.velocity)
             pieces = [(start, min(start + size, len(data))) for start in range(0, len(data), size)]

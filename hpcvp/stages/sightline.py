@@ -10,10 +10,11 @@ from hpcvp.physics.atomic import C_KMS, AtomicTable
 from hpcvp.physics.scene import Observation
 from hpcvp.spectra import align, cutout
 from hpcvp.spectra.features import Features
-from hpcvp.spectra.normalise import normalise
+from hpcvp.spectra.normalise import Normalised, normalise
 from hpcvp.spectra.search import Absorber, Search
 from hpcvp.spectra.spectrum import Spectrum
 from hpcvp.stages.inputs import Sightline
+from hpcvp.store.listed import ListedCloud
 
 SEARCHED_IONS = ("MgII", "CIV")
 _AIR_KMS = 83.0
@@ -22,22 +23,24 @@ _AIR_KMS = 83.0
 class Prepared:
     """``files`` are the usable ones, by their number in the input, and ``whole`` is their sum.
 
-    ``notes`` are for the user.
+    A file of several ``orders`` is their sum too, but is fitted on each order's own pixels. ``notes`` are for the
+    user, and ``refitted`` gathers the listed clouds that some absorber's pixels have shown.
     """
 
     def __init__(self, sightline: Sightline, spectra: Sequence[Spectrum], table: AtomicTable) -> None:
-        self.sightline, self.table, self.notes = sightline, table, list[str]()
+        self.sightline, self.table, self.notes, self.refitted = sightline, table, list[str](), set[ListedCloud]()
         self.z_qso = next(
             (z for z in (sightline.z_qso, *(spectrum.z_qso for spectrum in spectra)) if z is not None), None
         )
-        joint = [number for number, spectrum in enumerate(spectra) if not spectrum.is_topocentric] or [0]
+        joint = [number for number, spectrum in enumerate(spectra) if not spectrum.uncorrected_frame] or [0]
         for number in sorted(set(range(len(spectra))) - set(joint)):
             self.notes.append(
-                f"{spectra[number].name}: left out, being topocentric with no "
+                f"{spectra[number].name}: left out, being {spectra[number].uncorrected_frame} with no "
                 "correction; give its velocity_offset in a manifest"
             )
         self.has_left_out = len(joint) < len(spectra)
-        self.files = {number: Features(normalise(spectra[number])) for number in joint}
+        self.orders = {number: self._normalised(spectra[number]) for number in joint}
+        self.files = {number: Features(align.combine_all(orders)) for number, orders in self.orders.items()}
         self.offsets, self.whole, self._aligned = dict.fromkeys(joint, 0.0), self.files[joint[0]], {joint[0]}
         for number in joint[1:]:
             offset = align.overlap_offset(self.whole, self.files[number])
@@ -45,6 +48,19 @@ class Prepared:
                 self._aligned.add(number)
                 self.files[number], self.offsets[number] = self._moved(self.files[number], offset), offset
             self.whole = Features(align.combine(self.whole.spectrum, self.files[number].spectrum))
+
+    def _normalised(self, spectrum: Spectrum) -> list[Normalised]:
+        orders, faults = [], []
+        for order in spectrum.orders or [spectrum]:
+            try:
+                orders.append(normalise(order))
+            except InputError as error:
+                faults.append((error, f"{order.wavelength[0]:.0f}-{order.wavelength[-1]:.0f}"))
+        if not orders:
+            raise faults[0][0]
+        if faults:
+            self.notes.append(f"orders at {', '.join(where for _, where in faults[:6])} Å left out; {faults[0][0]}")
+        return orders
 
     def _moved(self, features: Features, offset: float) -> Features:
         if not offset:
@@ -79,14 +95,14 @@ class Prepared:
         return sorted(absorbers, key=lambda absorber: absorber.centre), {}
 
     def observe(
-        self, absorber: Absorber, ions: Sequence[str], *, needs_q: bool
+        self, absorber: Absorber, ions: Sequence[str], *, needs_q: bool, every_line: bool
     ) -> tuple[list[Observation], dict[int, float], bool]:
         """The absorber's pixels from every sound file, the offset given to each file, and whether any was left out.
 
         The first file that shows the lead ion sets the velocity scale.
         """
         lines = {
-            number: cutout.covered_lines(features, absorber, ions, self.table, self.z_qso)
+            number: cutout.covered_lines(features, absorber, ions, self.table, self.z_qso, every_line=every_line)
             for number, features in self.files.items()
         }
         lines = {
@@ -110,8 +126,16 @@ class Prepared:
                     continue
                 features, offsets[number] = self._moved(features, offset), offsets[number] + offset
             templates.append((features, place))
+            orders = [order.shifted(offsets[number]) for order in self.orders[number]]
             observations += cutout.cut_out(
-                features, absorber, lines[number], ions, self.table, number, cutout.margin_kms(self.whole)
+                orders if len(orders) > 1 else [features.spectrum],
+                features,
+                absorber,
+                lines[number],
+                ions,
+                self.table,
+                number,
+                cutout.margin_kms(self.whole),
             )
         return observations, offsets, left_out
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import time
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from hpcvp.errors import InputError
 from hpcvp.network.runtime import Averager, start_tensorflow
 from hpcvp.parallel.progress import progress
 from hpcvp.parallel.team import Team
-from hpcvp.recipe import Recipe, Training, r2_labels
+from hpcvp.recipe import Recipe, Training, r2_labels, recipe_files
 from hpcvp.stages.batches import BatchStream, training_recipe
 from hpcvp.store import model
 from hpcvp.store.doublets import DoubletSet, open_doublets
@@ -41,7 +42,9 @@ def train(
     data = team.on_root(lambda: open_doublets(Path(doublets)))
     plan = team.on_root(lambda: training_recipe(data, recipe))
     stamp = team.on_root(lambda: make_stamp(model.KIND, plan.as_dict(), {"doublets": len(data)}, data.files))
-    with Output(team, Path(out), stamp, folder=True, overwrite=overwrite) as output:
+    with Output(
+        team, Path(out), stamp, folder=True, overwrite=overwrite, inputs=[*data.files, *recipe_files(recipe)]
+    ) as output:
         if not output.finished:
             start_tensorflow(team)
             trainer, history = fit_network(data, plan, team, output.work / "checkpoint.npz")
@@ -109,8 +112,9 @@ def _save(path: Path, history: History, state: list[np.ndarray]) -> None:
 
 
 def _load(path: Path) -> tuple[History, list[np.ndarray]]:
-    if not path.exists():
+    try:
+        with np.load(path, allow_pickle=False) as saved:
+            history, *state = saved.values()
+    except (FileNotFoundError, zipfile.BadZipFile, ValueError, EOFError):  # a damaged one fails its checksums
         return [], []
-    with np.load(path, allow_pickle=False) as saved:
-        history, *state = saved.values()
     return json.loads(str(history)), state

@@ -17,7 +17,7 @@ from hpcvp.errors import InputError
 from hpcvp.network.runtime import start_tensorflow
 from hpcvp.parallel.sharing import share_out
 from hpcvp.parallel.team import Team
-from hpcvp.recipe import Network, Recipe, recipe_as_toml
+from hpcvp.recipe import Network, Recipe, recipe_as_toml, recipe_files
 from hpcvp.stages.batches import training_recipe
 from hpcvp.stages.train import fit_network
 from hpcvp.store.delimited import write_csv
@@ -47,7 +47,9 @@ def tune(
         raise InputError(f"{doublets}: holds complexes, which R² cannot rank; tune on a set of single clouds")
     plan = team.on_root(lambda: training_recipe(data, recipe))
     stamp = team.on_root(lambda: make_stamp("grid search", plan.as_dict(), {}, data.files))
-    with Output(team, Path(out), stamp, folder=True, overwrite=overwrite) as output:
+    with Output(
+        team, Path(out), stamp, folder=True, overwrite=overwrite, inputs=[*data.files, *recipe_files(recipe)]
+    ) as output:
         if output.finished:
             return output.path
         start_tensorflow(team)

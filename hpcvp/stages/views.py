@@ -60,7 +60,7 @@ class Views:
     """Index with a row number of the systems table. A catalogue from ``predict`` needs its ``doublets``."""
 
     def __init__(self, result: Catalogue, doublets: Path | None = None) -> None:
-        self._result = result
+        self._result, self.files = result, [result.path]
         if not result.is_from_fit:
             source, atomic = doublets or Path(result.options["doublets"]), result.options.get("atomic")
             if not source.exists() or len(data := open_doublets(source)) != len(result["systems"]):
@@ -68,6 +68,7 @@ class Views:
                     f"{result.path}: its doublet set, {source}, has moved or changed; put it back, or predict again"
                 )
             self._data, self._doublet = data, list(atomic_table(atomic).doublet(data.ion))
+            self.files += [*data.files, *([Path(atomic)] if atomic else [])]
 
     def __getitem__(self, number: int) -> View:
         result, system = self._result, self._result["systems"][number]

@@ -15,7 +15,7 @@ from hpcvp import flags
 from hpcvp.errors import InputError
 from hpcvp.store.journal import Tables
 from hpcvp.store.schema import unit_of
-from hpcvp.store.stamp import attributes, read_hdf5, write_hdf5
+from hpcvp.store.stamp import attributes, missing_parts, read_hdf5, write_hdf5
 
 KIND = "catalogue"
 _REFERENCES = {"system": "systems", "first_pixel": "pixels"}
@@ -103,7 +103,8 @@ def _create_table(file: h5py.File, name: str, dtype: np.dtype) -> h5py.Dataset:
             f"- {{name: {column}{unit}, datatype: {'string' if dtype[column].kind == 'S' else dtype[column].name}}}"
         )
     file[f"{name}.__table_column_meta__"] = np.array(lines, "S")
-    return file.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(max(1, _CHUNK_BYTES // dtype.itemsize),))
+    chunks = (max(1, _CHUNK_BYTES // dtype.itemsize),)
+    return file.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=chunks, fletcher32=True)
 
 
 class Catalogue:
@@ -111,6 +112,10 @@ class Catalogue:
 
     def __init__(self, path: Path, file: h5py.File) -> None:
         self.path, self._file, self.stamp = path, file, attributes(file)
+        if self.stamp.get("kind") == KIND and (missing := missing_parts(file)):
+            raise InputError(
+                f"{path}: is damaged, lacking all or part of {', '.join(missing)}; copy it or make it again"
+            )
         if not all(isinstance(file.get(name), h5py.Dataset) for name in ("systems", "components")):
             raise InputError(f"{path}: is not a catalogue; give a file that 'hpcvp predict' or 'hpcvp fit' wrote")
         self.options = json.loads(self.stamp.get("options", "{}"))

@@ -28,6 +28,10 @@ class Model:
     stamp: dict[str, Any]
 
     @property
+    def files(self) -> list[Path]:
+        return [self.path / GRAPH_FILE, self.path / STAMP_FILE]
+
+    @property
     def digest(self) -> str:
         return hashlib.sha256(self.graph + self.stamp["recipe"].encode()).hexdigest()[:24]
 

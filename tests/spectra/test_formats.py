@@ -143,7 +143,7 @@ def test_text_as_people_save_it_reads_clean(tmp_path, content):
     ("content", "message"),
     [
         (text(order=(0, 1)), "no errors"),
-        (text(",", "wave,flux,continuum\n"), "no error column.*--columns"),
+        (text(",", "wave,flux,continuum\n"), "no errors.*--columns"),
         (text(",", point=","), "decimal comma"),
         (text() + "5003.0 1.", "line 6: has 2 cells"),
         (text().replace("2.5 ", "2.5x ", 1), "line 4"),

@@ -122,7 +122,7 @@ def test_files_that_disagree_in_velocity_get_a_shift_and_no_blur(shift, span):
 
 def test_a_topocentric_file_stays_out_of_a_joint_fit():
     first = hpcvp.Spectrum.from_arrays(*spectrum({"MgII": MG}), 45000)
-    tables = hpcvp.fit_spectrum([first, replace(first, is_topocentric=True)], z=1.0)
+    tables = hpcvp.fit_spectrum([first, replace(first, uncorrected_frame="topocentric")], z=1.0)
     assert "topocentric" in tables["sightlines"]["message"][0] and tables["systems"]["flags"][0] & flags.FILE_LEFT_OUT
 
 

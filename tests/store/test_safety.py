@@ -7,12 +7,14 @@ import signal
 import subprocess
 import time
 
+import h5py
 import numpy as np
 import pytest
 
 import hpcvp
 from hpcvp.parallel.team import wait_until
-from tests.helpers import command, contents, refusal, run, table
+from tests.helpers import ROOT, command, contents, refusal, run, table
+from tests.spectra.test_formats import pair
 
 #: scripts/test.sh kills each command this often. HPCVP_KILLS=20 is the long form.
 KILLS = int(os.environ.get("HPCVP_KILLS", 4))
@@ -125,3 +127,89 @@ def test_a_set_that_lacks_a_shard_does_not_pass_for_whole(tmp_path):
     (hpcvp.generate(tmp_path / "set", count=20000) / "shard-0000000.h5").unlink()
     with pytest.raises(hpcvp.InputError, match="1 of its 2 shards"):
         hpcvp.predict(tmp_path / "set", tmp_path / "cat.h5")
+
+
+def test_zeroed_blocks_in_the_journals_are_done_again(doublets, tmp_path):
+    job = subprocess.Popen(command("predict", doublets, "--out", tmp_path / "out", ranks=2), start_new_session=True)
+    assert wait_until(lambda: saved(tmp_path / "out") > 1_200_000, 120)
+    subprocess.run(["pkill", "-KILL", "-f", f"hpcvp .*{tmp_path / 'out'}$"], check=False)
+    assert job.wait() != 0
+    unbroken, rng = contents(hpcvp.predict(doublets, tmp_path / "unbroken")), np.random.default_rng(0)
+    for attempt in range(KILLS):
+        for path in shutil.copytree(tmp_path / "out.partial", tmp_path / f"{attempt}.partial").glob("*/*.pieces"):
+            with path.open("r+b") as file:
+                for block in rng.integers(path.stat().st_size // 4096 + 1, size=rng.integers(1, 3)) * (attempt > 0):
+                    file.seek(4096 * block)
+                    file.write(bytes(4096))
+        assert contents(hpcvp.predict(doublets, tmp_path / str(attempt))) == unbroken
+
+
+def test_a_changed_error_image_or_changed_code_is_not_the_same_result(tmp_path, monkeypatch):
+    path = pair(tmp_path)
+    errors = (tmp_path / "q_e.fits").rename(tmp_path / "q_f.sig.fits")
+    hpcvp.fit(path, tmp_path / "cat.h5", resolution=45000)
+    hpcvp.fit(path, tmp_path / "cat.h5", resolution=45000)
+    with monkeypatch.context() as patch, pytest.raises(hpcvp.InputError, match="already exists"):
+        patch.setattr("hpcvp.store.stamp._code_digest", lambda: b"other")
+        hpcvp.fit(path, tmp_path / "cat.h5", resolution=45000)
+    before = errors.stat()
+    errors.write_bytes(errors.read_bytes()[:-8] + b"changed!")
+    os.utime(errors, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(hpcvp.InputError, match="already exists"):
+        hpcvp.fit(path, tmp_path / "cat.h5", resolution=45000)
+    with pytest.raises(hpcvp.InputError, match="one of the inputs"):
+        hpcvp.fit(path, errors, resolution=45000, overwrite=True)
+
+
+def test_nothing_that_is_read_is_written_over(survey, doublets, tmp_path):
+    catalogue = shutil.copy(survey, tmp_path / "cat.fits")
+    model = shutil.copytree(ROOT / "hpcvp/models/default", tmp_path / "model")
+    for attempt in (
+        lambda: hpcvp.export(catalogue, catalogue, overwrite=True),
+        lambda: hpcvp.predict(doublets, model / "network.onnx", model=model, overwrite=True),
+    ):
+        with pytest.raises(hpcvp.InputError, match="one of the inputs"):
+            attempt()
+
+
+def test_what_others_keep_in_the_partial_folder_stays(tmp_path):
+    theirs = [tmp_path / "set.partial" / name for name in ("lock", "notes.txt", "0123abcd/a.pieces")]
+    for path in theirs:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    for _ in range(2):
+        hpcvp.generate(tmp_path / "set", count=100)
+    assert [path.read_text() for path in theirs] == ["mine"] * 3
+
+
+def test_files_are_synced_before_they_are_renamed(tmp_path, monkeypatch):
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda handle: synced.add(os.fstat(handle).st_ino))
+    made = [
+        *hpcvp.generate(tmp_path / "set", count=100).iterdir(),
+        hpcvp.predict(tmp_path / "set", tmp_path / "cat.h5"),
+    ]
+    assert {path.stat().st_ino for path in made} <= synced
+
+
+def test_a_result_with_parts_missing_is_blamed_and_made_again(tmp_path):
+    before = contents(hpcvp.generate(tmp_path / "set", count=20000))
+    (tmp_path / "set/shard-0000001.h5").unlink()
+    assert contents(hpcvp.generate(tmp_path / "set", count=20000)) == before
+    path = hpcvp.predict(tmp_path / "set", tmp_path / "cat.h5", method="network")
+    before = contents(path)
+    with h5py.File(path) as file:
+        middle = file["components"].id.get_chunk_info(3).byte_offset + 5000
+    with path.open("r+b") as file:
+        file.seek(middle)
+        file.write(bytes(4096))
+    assert refusal("export", path, tmp_path / "cat.csv").startswith(f"hpcvp: {path}: is damaged")
+    assert contents(hpcvp.predict(tmp_path / "set", path, method="network")) == before
+
+
+def test_an_output_that_cannot_be_written_is_blamed_and_not_the_input(survey, tmp_path):
+    (tmp_path / "file").touch()
+    for words in (("export", survey), ("plot", survey, "--out")):
+        assert refusal(*words, tmp_path / "file/out.csv").startswith(
+            f"hpcvp: {tmp_path}/file/out.csv: cannot be written"
+        )

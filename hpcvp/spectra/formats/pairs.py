@@ -1,6 +1,8 @@
 """Finding a flux image's error image by name, and the reverse."""
 
+import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 _ENDINGS = (
@@ -17,22 +19,25 @@ _ENDINGS = (
 )
 
 
-def _partner(path: Path, endings: tuple[tuple[str, str], ...]) -> Path | None:
+Exists = Callable[[Path], bool]
+
+
+def _partner(path: Path, endings: tuple[tuple[str, str], ...], exists: Exists) -> Path | None:
     name = re.fullmatch(r"(.*?)(\.fits?)(\.gz)?", path.name, re.IGNORECASE)
     for own, other in endings if name else ():
         if name and name[1].endswith(own):
             for zipped in ("", ".gz"):
                 partner = path.with_name(name[1].removesuffix(own) + other + name[2] + zipped)
-                if partner.is_file():
+                if exists(partner):
                     return partner
     return None
 
 
-def error_partner(path: Path) -> Path | None:
+def error_partner(path: Path, exists: Exists = os.path.isfile) -> Path | None:
     """The error image beside a flux image."""
-    return _partner(path, _ENDINGS)
+    return _partner(path, _ENDINGS, exists)
 
 
-def flux_partner(path: Path) -> Path | None:
+def flux_partner(path: Path, exists: Exists = os.path.isfile) -> Path | None:
     """The flux image beside a file that is named as an error image."""
-    return _partner(path, tuple((error, flux) for flux, error in _ENDINGS))
+    return _partner(path, tuple((error, flux) for flux, error in _ENDINGS), exists)

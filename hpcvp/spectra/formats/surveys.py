@@ -7,9 +7,10 @@ import numpy as np
 from hpcvp.physics.instrument import FWHM_PER_SIGMA
 from hpcvp.spectra.formats.raw import Raw, as_sigma
 from hpcvp.spectra.formats.rows import table_rows
+from hpcvp.spectra.orders import average_repeats
 
-# FULLREJECT, BRIGHTSKY, NODATA and COMBINEREJ. The other bits are warnings, and some cover whole spectra.
-_SDSS_FATAL_BITS = 1 << 18 | 1 << 22 | 1 << 24 | 1 << 25
+# FULLREJECT, NOSKY, BRIGHTSKY, NODATA and COMBINEREJ. The other bits are warnings, and some cover whole spectra.
+_SDSS_FATAL_BITS = 1 << 18 | 1 << 22 | 1 << 23 | 1 << 24 | 1 << 25
 _SDSS_DEX_PER_PIXEL = 1e-4
 
 
@@ -25,12 +26,32 @@ def read_sdss(data: np.ndarray, hdus: Any) -> Raw:
     logarithm = data["loglam"].astype(float)
     even = np.round(logarithm / _SDSS_DEX_PER_PIXEL) * _SDSS_DEX_PER_PIXEL
     logarithm = even if np.allclose(even, logarithm, rtol=0, atol=5e-7) else logarithm
-    with np.errstate(divide="ignore"):
-        resolution = 1 / (FWHM_PER_SIGMA * np.log(10) * _SDSS_DEX_PER_PIXEL * data["wdisp"].astype(float))
-    flux = data["flux"].astype(float)
+    flux, resolution = data["flux"].astype(float), _sdss_resolution(data["wdisp"])
     return Raw(
         10**logarithm, flux, error, "SDSS", "angstrom", False, resolution, "heliocentric", z_qso=_sdss_redshift(hdus)
     )
+
+
+def _sdss_resolution(sigma_pixels: np.ndarray) -> np.ndarray:
+    with np.errstate(divide="ignore"):
+        return 1 / (FWHM_PER_SIGMA * np.log(10) * _SDSS_DEX_PER_PIXEL * sigma_pixels.astype(float))
+
+
+def is_spspec(hdu: Any) -> bool:
+    return len(hdu.shape) == 2 and hdu.shape[0] in (4, 5) and "COEFF0" in hdu.header
+
+
+def read_spspec(hdus: Any) -> Raw:
+    """DR7's rows are flux, flux less its continuum, error and mask. A later table may hold the LSF's σ in pixels."""
+    header, (flux, _, error, mask) = hdus[0].header, hdus[0].data[:4].astype(float)
+    error = as_sigma(error, "error") * (mask.astype(np.int64) & _SDSS_FATAL_BITS == 0)
+    tables = (table_rows(hdu) for hdu in hdus[1:] if not hdu.is_image and hdu.size)
+    sigmas = [rows["dispersion"].ravel() for rows in tables if "dispersion" in (rows.dtype.names or ())]
+    resolution = next((_sdss_resolution(sigma) for sigma in sigmas if len(sigma) == len(flux)), None)
+    is_quasar = header.get("SPEC_CLN") in (3, 4) and header.get("Z", 0) > 0
+    wavelength = 10 ** (header["COEFF0"] + header["COEFF1"] * np.arange(len(flux)))
+    z_qso = header["Z"] if is_quasar else None
+    return Raw(wavelength, flux, error, "SDSS spSpec", "angstrom", False, resolution, "heliocentric", z_qso=z_qso)
 
 
 def _sdss_redshift(hdus: Any) -> float | None:
@@ -47,7 +68,7 @@ def is_desi(hdu: Any) -> bool:
 
 
 def read_desi(hdus: Any, targets: slice) -> list[Raw]:
-    """The arms of each target end to end. Only that target's rows are read."""
+    """The arms of each target, which share one grid and one flux scale, averaged. Only that target's rows are read."""
     arms = [hdu.name.removesuffix("WAVELENGTH") for hdu in hdus if hdu.name.endswith("_WAVELENGTH")]
     grids = [hdus[f"{arm}WAVELENGTH"].data.astype(float) for arm in arms]
     names = hdus["FIBERMAP"].data["TARGETID"]
@@ -56,11 +77,16 @@ def read_desi(hdus: Any, targets: slice) -> list[Raw]:
         parts = []
         for arm, wavelength in zip(arms, grids, strict=True):
             flux, ivar, band = (hdus[arm + name].section[row] for name in ("FLUX", "IVAR", "RESOLUTION"))
-            good = hdus[f"{arm}MASK"].section[row] == 0 if f"{arm}MASK" in hdus else True
+            good = np.isfinite(flux) & (hdus[f"{arm}MASK"].section[row] == 0 if f"{arm}MASK" in hdus else True)
             parts.append(
-                (wavelength, flux.astype(float), as_sigma(ivar, "ivar") * good, _desi_resolution(band, wavelength))
+                (
+                    wavelength,
+                    np.nan_to_num(flux.astype(float)),
+                    as_sigma(ivar, "ivar") * good,
+                    _desi_resolution(band, wavelength),
+                )
             )
-        wavelength, flux, error, resolution = map(np.concatenate, zip(*parts, strict=True))
+        wavelength, flux, error, resolution = average_repeats(list(map(np.concatenate, zip(*parts, strict=True))))
         raws.append(
             Raw(wavelength, flux, error, "DESI", "angstrom", False, resolution, "barycentric", target=str(names[row]))
         )
