@@ -195,6 +195,14 @@ def recipe_as_toml(values: dict[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def check_draws(count: int, seed: int, most: int = MAX_COUNT) -> None:
+    """Refuse a count or a seed that cannot be meant."""
+    if not 1 <= count <= most:
+        raise InputError(f"--count cannot be {count}; give a number from 1 to {most:,}")
+    if seed < 0:
+        raise InputError(f"--seed cannot be {seed}; give 0 or more")
+
+
 def r2_labels(recipe: Recipe) -> str:
     """What the three R² of training are for."""
     return "offset from the pixel, log N, ln b" if recipe.network.kind == "complex" else "v, log N, b"

@@ -14,12 +14,12 @@ import numpy as np
 from matplotlib.patches import Ellipse
 
 import hpcvp
+from hpcvp.analysis.pairing import pair_with_truth
 from hpcvp.physics.atomic import C_KMS
 from hpcvp.recipe import load_recipe
 from hpcvp.report.comparison import panels, residual_bands
 from hpcvp.report.metrics import LABELS, binned_shares, label_metrics
 from hpcvp.report.stack import CLOUD, INTERLOPER, MODEL
-from hpcvp.stages.pairing import pair_with_truth
 from hpcvp.store.catalogue import open_catalogue
 from hpcvp.store.doublets import open_doublets
 

@@ -15,6 +15,8 @@ from scipy.optimize import linear_sum_assignment
 
 import hpcvp
 from hpcvp import flags
+from hpcvp.analysis.pairing import match_survey
+from hpcvp.analysis.proposal import decompose, propose
 from hpcvp.fitting.decompose import LIKELY, Decomposition
 from hpcvp.fitting.engine import Engine
 from hpcvp.fitting.measure import measure
@@ -23,8 +25,6 @@ from hpcvp.physics.instrument import Instrument
 from hpcvp.physics.scene import ABSENT, COLUMN, B, V
 from hpcvp.recipe import load_recipe
 from hpcvp.simulate.complexes import draw_clouds, observe_complex
-from hpcvp.stages.pairing import match_survey
-from hpcvp.stages.proposal import decompose, propose
 from hpcvp.store.catalogue import open_catalogue
 from hpcvp.store.doublets import open_doublets
 from hpcvp.store.mocks import read_truth

@@ -2,25 +2,38 @@ import ast
 import subprocess
 import sys
 
+import hpcvp
 from tests.helpers import ROOT
 
-BASE = {"errors", "flags", "jit", "textfile", "version"}
-BOTTOM = BASE | {"physics", "parallel"}
-MIDDLE = {"simulate", "spectra", "network", "fitting", "store", "report"}
-MAY_IMPORT = {
-    **dict.fromkeys(BOTTOM, BASE),
-    "recipe": BOTTOM,
-    **dict.fromkeys(MIDDLE, BOTTOM | {"recipe"}),
-    "stages": BOTTOM | MIDDLE | {"recipe"},
-    "cli": BASE | {"stages", "parallel"},
-    "__init__": {"version"},
-    "__main__": {"cli"},
-}
+# Each may import only those after it.
+LAYERS = [
+    "__main__",
+    "cli",
+    "__init__",
+    "stages",
+    "analysis",
+    "training",
+    "search",
+    "fitting",
+    "network",
+    "simulate",
+    "spectra",
+    "store",
+    "report",
+    "recipe",
+    "physics",
+    "parallel",
+    "jit",
+    "textfile",
+    "flags",
+    "errors",
+    "version",
+]
 ONLY_IN = {
     "mpi4py": "parallel",
-    "tensorflow": "network",
-    "keras": "network",
-    "horovod": "network",
+    "tensorflow": "training",
+    "keras": "training",
+    "horovod": "training",
     "h5py": "store",
     "typer": "cli",
 }
@@ -39,7 +52,12 @@ def imports():
 
 def test_imports_point_one_way():
     found = {(home, name[1]) for home, name in imports() if name[0] == "hpcvp" and name[1:]}
-    assert len(found) > 30 and not {(home, other) for home, other in found if other not in MAY_IMPORT[home] | {home}}
+    assert len(found) > 30 and not {(home, other) for home, other in found if LAYERS.index(other) < LAYERS.index(home)}
+
+
+def test_a_stage_is_a_command_and_fitting_opens_no_file():
+    assert {path.stem for path in (ROOT / "hpcvp/stages").glob("[a-z]*.py")} <= set(hpcvp.__all__)
+    assert not [name for home, name in imports() if home == "fitting" and name[0] in ("pathlib", "os", "io")]
 
 
 def test_each_heavy_library_has_one_home():

@@ -9,6 +9,7 @@ import numpy as np
 
 from hpcvp.fitting import likelihood
 from hpcvp.fitting.calibration import plan_calibration
+from hpcvp.fitting.importance import Sampler, build_sampler, sample_posterior
 from hpcvp.fitting.likelihood import (
     FIXED,
     KNEE,
@@ -22,7 +23,6 @@ from hpcvp.fitting.likelihood import (
     line_strength,
     upper_limit,
 )
-from hpcvp.fitting.posterior import Sampler, build_sampler, sample_posterior
 from hpcvp.fitting.solver import Effort, minimise
 from hpcvp.fitting.verdicts import UNRESOLVED_FWHM_KMS, WIDE_B, WIDE_LOGN
 from hpcvp.jit import kernel

@@ -212,7 +212,7 @@ def evaluate(scene: Scene, problem: Problem, work: Workspace, theta: np.ndarray,
             low, high = differentiate(scene, rendering, number, work.slopes)
             if low < high:
                 b, lead_b = profile["b"], theta[cloud + B]
-                factors = (1.0, 1.0, line["drift"], b / lead_b, lead_b**2 * (line["lightness"] - 1) / (2 * b), 1.0)
+                factors = (1.0, 1.0, line["drift"], b / lead_b, lead_b**2 * (line["mass_ratio"] - 1) / (2 * b), 1.0)
                 planes = (0, 0, 0, 1, 1, 2)
                 for k in range(len(places)):
                     _add_slope(work, slot[places[k]], n, planes[k], factors[k], low, high)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpcvp import flags
-from hpcvp.fitting import posterior, widths
+from hpcvp.fitting import equivalent_widths, importance
 from hpcvp.fitting.criteria import CRITERIA, SPIC_WEIGHTS, criterion_value, spic_penalty
 from hpcvp.fitting.engine import Engine, Model
 from hpcvp.fitting.rivals import Rival, rival_variance
@@ -60,20 +60,22 @@ def measure(
     limited = black_columns(engine, model)
     if len(metals) == 1 and is_automatic and not engine.is_unresolved:
         summary, samples, highest = engine.posterior(model, metals[0])
-        limited[metals[0], 0] |= highest > summary[2, posterior.MEDIAN] + UNBOUNDED_DEX
-        system["flags"] |= flags.NOT_CONVERGED * (samples < posterior.WANTED_SAMPLES / 3)
+        limited[metals[0], 0] |= highest > summary[2, importance.MEDIAN] + UNBOUNDED_DEX
+        system["flags"] |= flags.NOT_CONVERGED * (samples < importance.WANTED_SAMPLES / 3)
     if not engine.is_unresolved and (summary is None or limited[metals[0], 0]):
         settled, open_columns = settle_saturation(engine, model, free, limited)
         limited = open_columns
         if summary is None and open_columns.any():
             model = engine.fit(settled, Effort(0), free=free)
         elif summary is not None:  # a median halfway along the flat part of the curve of growth is no lower limit
-            bound = min(settled.clouds[metals[0], COLUMN], summary[2, posterior.LOW])
-            summary[2, [posterior.LOW, posterior.MEDIAN]] = bound
+            bound = min(settled.clouds[metals[0], COLUMN], summary[2, importance.LOW])
+            summary[2, [importance.LOW, importance.MEDIAN]] = bound
     covariance, undetermined = engine.covariance()
 
-    profiles = widths.line_profiles(engine, model, covariance, *widths.cloud_extents(engine, model))
-    lines = [{"transition": line, **widths.measure_line(line, found)} for line, found in profiles.items()]
+    profiles = equivalent_widths.line_profiles(
+        engine, model, covariance, *equivalent_widths.cloud_extents(engine, model)
+    )
+    lines = [{"transition": line, **equivalent_widths.measure_line(line, found)} for line, found in profiles.items()]
     lead = sorted(
         (row for row in lines if row["transition"].ion == engine.ions[0]), key=lambda row: -row["transition"].strength
     )
@@ -95,7 +97,7 @@ def measure(
     totals = [_total(engine, model, ion, covariance, components) for ion in range(len(engine.ions) - 1)]
     if summary is not None:
         for label, values in zip(("v", "b", "logn"), summary, strict=True):
-            columns = (posterior.MEDIAN, posterior.DEVIATION, posterior.LOW, posterior.HIGH)
+            columns = (importance.MEDIAN, importance.DEVIATION, importance.LOW, importance.HIGH)
             for row in components if label != "logn" and model.clouds[metals[0], THERMAL] == 0 else components[:1]:
                 if row["component"] == 0:
                     row |= {
@@ -162,7 +164,10 @@ def _fit_quality(engine: Engine, model: Model) -> Row:
 
 def _lead_widths(lead: list[Row], profiles: dict, seed: int, is_found: bool) -> Row:
     """The lead ion's widths, from its ``lead`` lines, strongest first."""
-    row: Row = {"v": 0.0, "member_sigmas": [widths.line_sigmas(profiles[line["transition"]]) for line in lead]}
+    row: Row = {
+        "v": 0.0,
+        "member_sigmas": [equivalent_widths.line_sigmas(profiles[line["transition"]]) for line in lead],
+    }
     for line, name in zip(lead, ("ew_rest", "ew_rest_2"), strict=False):
         row |= {name: line["ew_rest"], f"{name}_err": line["ew_rest_err"]}
     if not lead or not is_found:
@@ -174,17 +179,17 @@ def _lead_widths(lead: list[Row], profiles: dict, seed: int, is_found: bool) -> 
             "doublet_ratio_err": np.hypot(row["ew_rest_err"], ratio * row["ew_rest_2_err"]) / row["ew_rest_2"],
         }
 
-    def best(line: Row) -> widths.Profile:
+    def best(line: Row) -> equivalent_widths.Profile:
         return min(
             profiles[line["transition"]],
             key=lambda profile: profile.error.mean() / max(np.mean(profile.error > 0), 1e-3) ** 2,
         )
 
-    row["v"] = np.nan_to_num(widths.velocity_quantiles(best(lead[0]), [0.5])[0])
+    row["v"] = np.nan_to_num(equivalent_widths.velocity_quantiles(best(lead[0]), [0.5])[0])
     # Optical depths come from the strongest line that is far from black, or else from the weakest.
     thin = next((line for line in lead if best(line).flux.min() > 1 - _THIN_DEPTH), lead[-1])
     row |= {"logn_aod": thin["logn_aod"], "logn_aod_err": thin["logn_aod_err"]}
-    row["dv90"], row["dv90_err"] = widths.velocity_spread(best(thin), seed)
+    row["dv90"], row["dv90_err"] = equivalent_widths.velocity_spread(best(thin), seed)
     return row
 
 
@@ -219,10 +224,10 @@ def _cloud_rows(
     for ion, name in enumerate(engine.ions):
         if (name != UNKNOWN) != is_metal:
             continue
-        lightness = masses[engine.ions[0]] / masses.get(name, masses[engine.ions[0]])
-        b = width * np.sqrt(1 + share * (lightness - 1))
+        mass_ratio = masses[engine.ions[0]] / masses.get(name, masses[engine.ions[0]])
+        b = width * np.sqrt(1 + share * (mass_ratio - 1))
         row = {"ion": name, **_with_error("v", values[V], np.sqrt(variance[V, V])), **heat}
-        row |= propagated("b", b, [b / width, width**2 * (lightness - 1) / (2 * b)], interval=True)
+        row |= propagated("b", b, [b / width, width**2 * (mass_ratio - 1) / (2 * b)], interval=True)
         row["b_lo"] = max(row["b_lo"], 0)
         if values[COLUMN + ion] > ABSENT:
             row |= _with_error("logn", values[COLUMN + ion], np.sqrt(variance[COLUMN + ion, COLUMN + ion]))
@@ -274,7 +279,7 @@ def _limits_alone(engine: Engine, model: Model) -> list[Row]:
 
 def _data_rows(engine: Engine, model: Model, covariance: np.ndarray) -> tuple[list[Row], dict[str, np.ndarray]]:
     """The segments and their pixels, with the fitted continuum divided out and errors on the scale of single pixels."""
-    (level, zero), segments = widths.continuum_correction(engine, model), []
+    (level, zero), segments = equivalent_widths.continuum_correction(engine, model), []
     for index, seen in enumerate(engine.observations):
         row = {
             "file": seen.file,

@@ -163,16 +163,16 @@ class Proposer:
             tau = dilution * pull[width_of[peak], :, peak] / stiffness[width_of[peak], :, peak]
             moves.append(Move("add", self.velocity[peak], (), self._row(self.velocity[peak], b, tau)[None], gain[peak]))
 
-        unrest = squares.sum(axis=1).max(axis=0) - (self.active.sum() - 1)
+        misfit = squares.sum(axis=1).max(axis=0) - (self.active.sum() - 1)
         for cloud, inside in zip(metal.tolist(), under, strict=True):
-            row, promise = model.clouds[cloud], float(unrest[inside].max(initial=0))
-            thawed = self._thawed(row)
-            if thawed is not row and not engine.is_unresolved:
-                moves.append(Move("widen", row[V], (cloud,), thawed[None], promise))
+            row, promise = model.clouds[cloud], float(misfit[inside].max(initial=0))
+            desaturated = self._desaturated(row)
+            if desaturated is not row and not engine.is_unresolved:
+                moves.append(Move("widen", row[V], (cloud,), desaturated[None], promise))
             if model.evidence[cloud].sum() > _WORTH_SPLITTING and (
                 thorough or promise > (_ADD_ALONE if engine.is_unresolved else _SPLIT)
             ):
-                moves += _splits(thawed, cloud, promise, thorough)
+                moves += _splits(desaturated, cloud, promise, thorough)
 
         alone = (np.maximum(signal, 0) ** 2 / (information + 1e-30))[:, :-1]
         explained = np.zeros(engine.pixels + 1)  # what a metal cloud at each pixel would gain
@@ -196,11 +196,11 @@ class Proposer:
         moves, gains = [], self._engine.foreseen_gains(model, cold, 1)
         for cloud, gain in zip(np.flatnonzero(cold[:, THERMAL]).tolist(), gains, strict=True):
             row = model.clouds[cloud]
-            if (thawed := self._thawed(row)) is not row or gain > _HEAT:
-                moves.append(Move("heat", row[V], (cloud,), thawed[None] + 0.5 * cold[cloud], gain))
+            if (desaturated := self._desaturated(row)) is not row or gain > _HEAT:
+                moves.append(Move("heat", row[V], (cloud,), desaturated[None] + 0.5 * cold[cloud], gain))
         return moves
 
-    def _thawed(self, row: np.ndarray) -> np.ndarray:
+    def _desaturated(self, row: np.ndarray) -> np.ndarray:
         """A narrow, saturated cloud as a wider, thinner one of about the same equivalent width; any other as it is.
 
         Such a cloud fits a blend nearly as well as the truth does, and least squares does not find the way back.
@@ -208,13 +208,13 @@ class Proposer:
         tau = (10 ** row[COLUMN:] * self._engine.opacity).max() / row[B]
         if tau < 2 * _THICKEST_GUESS or row[B] > self._engine.sigma:
             return row
-        thawed = row.copy()
-        thawed[B] *= np.sqrt(np.log1p(tau) / np.log1p(_THICKEST_GUESS))
-        ceiling = np.log10(_THICKEST_GUESS * thawed[B] / np.maximum(self._engine.opacity, 1e-30))
-        thawed[COLUMN:] = np.minimum(row[COLUMN:], ceiling)
-        return thawed
+        desaturated = row.copy()
+        desaturated[B] *= np.sqrt(np.log1p(tau) / np.log1p(_THICKEST_GUESS))
+        ceiling = np.log10(_THICKEST_GUESS * desaturated[B] / np.maximum(self._engine.opacity, 1e-30))
+        desaturated[COLUMN:] = np.minimum(row[COLUMN:], ceiling)
+        return desaturated
 
-    def sureness(self, model: Model) -> np.ndarray:
+    def column_snr2(self, model: Model) -> np.ndarray:
         """(N/σ_N)² of each cloud in the engine's latest fit."""
         variance = self._engine.covariance()[0].diagonal()[self._engine.scene.head :].reshape(model.clouds.shape)
         return 1 / (np.log(10) ** 2 * np.where(model.is_metal, variance[:, COLUMN], variance[:, -1]) + 1e-30)
@@ -222,23 +222,23 @@ class Proposer:
     def pruning(self, model: Model, *, thorough: bool) -> list[Move]:
         """Removals and mergers of the clouds whose columns are in doubt, and swaps of one kind for the other."""
         engine, clouds, moves = self._engine, model.clouds, []
-        sureness, halves = self.sureness(model), engine.half_widths(clouds)
+        column_snr2, halves = self.column_snr2(model), engine.half_widths(clouds)
         sure, distinct, distinct_of_three = (_CERTAIN,) * 3 if thorough else (SURE, _DISTINCT, _DISTINCT_OF_THREE)
         for cloud, (row, is_metal) in enumerate(zip(clouds, model.is_metal, strict=True)):
-            if sureness[cloud] < sure:
+            if column_snr2[cloud] < sure:
                 moves.append(Move("remove", row[V], (cloud,), clouds[:0]))
             if engine.widths == "auto" and row[THERMAL] > 0:
                 moves.append(Move("cool", row[V], (cloud,), row[None] * (np.arange(len(row)) != THERMAL)))
             if not is_metal:
                 moves += self._as_metal(row, cloud)
-            elif sureness[cloud] < distinct:
+            elif column_snr2[cloud] < distinct:
                 moves += self._as_interloper(row, cloud)
         order = np.argsort(clouds[:, V]).tolist()
         for size, kind, least in ((2, "merge", distinct), (3, "merge 3", distinct_of_three)):
             for group in zip(*(order[at:] for at in range(size)), strict=False):
                 members, (first, *_, last) = list(group), group
                 are_close = clouds[last, V] - clouds[first, V] < 0.6 * (halves[first] + halves[last])
-                if are_close and sureness[members].min() < least:
+                if are_close and column_snr2[members].min() < least:
                     moves.append(Move(kind, clouds[members, V].mean(), group, merged(clouds[members])))
         return moves
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from hpcvp import flags
 from hpcvp.fitting import criteria, likelihood, verdicts
-from hpcvp.fitting.likelihood import FIXED, LOWER, UPPER, Problem, Workspace, evaluate, line_strength, upper_limit
-from hpcvp.fitting.posterior import (
+from hpcvp.fitting.importance import (
     DEVIATION,
     HIGH,
     LOW,
@@ -20,6 +19,7 @@ from hpcvp.fitting.posterior import (
     gaussian_summary,
     sample_posterior,
 )
+from hpcvp.fitting.likelihood import FIXED, LOWER, UPPER, Problem, Workspace, evaluate, line_strength, upper_limit
 from hpcvp.fitting.solver import Effort, invert, minimise
 from hpcvp.fitting.verdicts import POOR_SIGMAS, UNBOUNDED_DEX, UNRESOLVED_FWHM_KMS, WIDE_B, WIDE_LOGN
 from hpcvp.jit import helper, inlined, kernel
@@ -59,7 +59,7 @@ _chi2_sigmas, _penalty = inlined(verdicts.chi2_sigmas), inlined(criteria.spic_pe
 _tolerance_for = inlined(likelihood.tolerance_for)
 
 
-class _Bench(NamedTuple):
+class _Context(NamedTuple):
     scene: Scene
     boxed: Problem  # within the model's prior
     wide: Problem
@@ -73,9 +73,9 @@ class _Bench(NamedTuple):
 
 
 @helper
-def _load_row(bench: _Bench, flux: np.ndarray, error: np.ndarray) -> tuple[int, int, float]:
+def _load_row(context: _Context, flux: np.ndarray, error: np.ndarray) -> tuple[int, int, float]:
     """Returns the number of valid pixels in each member, and the noise of the continuum."""
-    finder, problem, blue, red, noise = bench.finder, bench.wide, 0, 0, 0.0
+    finder, problem, blue, red, noise = context.finder, context.wide, 0, 0, 0.0
     for member in range(2):
         take_pixels(finder, member, flux[member], error[member])
         at, valid = member * finder.depth.shape[1] + finder.margin, zeros()
@@ -90,21 +90,21 @@ def _load_row(bench: _Bench, flux: np.ndarray, error: np.ndarray) -> tuple[int, 
 
 
 @helper
-def _misfit(bench: _Bench, chi2: float, dof: int) -> float:
+def _misfit(context: _Context, chi2: float, dof: int) -> float:
     """The σ by which the χ² just evaluated is too high, over the whole row or in the absorbing region."""
-    finder, local, count = bench.finder, 0.0, 0
+    finder, local, count = context.finder, 0.0, 0
     for pixel in range(finder.bounds[0], finder.bounds[1]):
         if finder.inside[pixel]:
             for place in (pixel, finder.pixels + pixel):
-                local += bench.work.residual[place] ** 2
-                count += bench.wide.weight[place] > 0
+                local += context.work.residual[place] ** 2
+                count += context.wide.weight[place] > 0
     return max(_chi2_sigmas(chi2, dof), _chi2_sigmas(local, count))
 
 
 @helper
-def _guess_from_pixels(bench: _Bench, theta: np.ndarray) -> None:
+def _guess_from_pixels(context: _Context, theta: np.ndarray) -> None:
     """A start for data that the network does not know, from the strongest feature's area and depth."""
-    finder, scene, peak, best = bench.finder, bench.scene, 0, -math.inf
+    finder, scene, peak, best = context.finder, context.scene, 0, -math.inf
     for pixel in range(finder.pixels):
         joint = finder.significance[0, pixel] + finder.significance[1, pixel] + 1e6 * finder.inside[pixel]
         if joint > best:
@@ -118,7 +118,7 @@ def _guess_from_pixels(bench: _Bench, theta: np.ndarray) -> None:
             moment += depth[pixel] * scene.width[pixel] * (scene.position[pixel] - scene.position[peak])
             deepest, pixel = max(deepest, depth[pixel]), pixel + direction
     area, deepest = max(area, 1e-3), min(deepest, 0.98)
-    theta[scene.head + V] = scene.position[peak] + moment / area - bench.scene.lines[0]["position"]
+    theta[scene.head + V] = scene.position[peak] + moment / area - context.scene.lines[0]["position"]
     theta[scene.head + B] = max(0.4 * area / deepest, 2.0)
     theta[scene.head + COLUMN] = math.log10(-math.log(1 - deepest) * area / deepest / scene.lines[0]["opacity"] / 1.77)
 
@@ -130,46 +130,52 @@ def _copy(source: np.ndarray, target: np.ndarray) -> None:
 
 
 @helper
-def _refine(bench: _Bench, theta: np.ndarray, dof: int, tolerance: float) -> tuple[float, int, bool]:
+def _refine(context: _Context, theta: np.ndarray, dof: int, tolerance: float) -> tuple[float, int, bool]:
     """Least squares from ``theta``. Returns χ², flags, and whether the fit left the model's prior."""
-    scene, work, head, three = bench.scene, bench.work, bench.scene.head, np.int64(3)
-    other, effort = bench.thetas[1, : len(theta)], Effort(100, 0.003, math.inf)
-    chi2, converged = minimise(scene, bench.boxed, work, theta, three, tolerance, effort)
-    poor = not _misfit(bench, evaluate(scene, bench.wide, work, theta, np.int64(0), tolerance), dof) < POOR_SIGMAS
+    scene, work, head, three = context.scene, context.work, context.scene.head, np.int64(3)
+    other, effort = context.thetas[1, : len(theta)], Effort(100, 0.003, math.inf)
+    chi2, converged = minimise(scene, context.boxed, work, theta, three, tolerance, effort)
+    poor = not _misfit(context, evaluate(scene, context.wide, work, theta, np.int64(0), tolerance), dof) < POOR_SIGMAS
     pressed = False
     for place in _PLACES:
         pressed |= (
-            not bench.boxed.limits[head + place, LOWER] < theta[head + place] < bench.boxed.limits[head + place, UPPER]
+            not context.boxed.limits[head + place, LOWER]
+            < theta[head + place]
+            < context.boxed.limits[head + place, UPPER]
         )
-    left, found = not bench.has_box, 0
+    left, found = not context.has_box, 0
     if poor or pressed:
-        saturated = theta[head + COLUMN] >= bench.boxed.limits[head + COLUMN, UPPER]
-        unresolved = theta[head + B] <= bench.boxed.limits[head + B, LOWER]
-        free, best = math.inf, bench.thetas[2, : len(theta)]
+        saturated = theta[head + COLUMN] >= context.boxed.limits[head + COLUMN, UPPER]
+        unresolved = theta[head + B] <= context.boxed.limits[head + B, LOWER]
+        free, best = math.inf, context.thetas[2, : len(theta)]
         for attempt in range(1 + poor):
             _copy(theta, other)
             if attempt:
-                _guess_from_pixels(bench, other)
-            reached = minimise(scene, bench.wide, work, other, three, tolerance, effort)[0]
+                _guess_from_pixels(context, other)
+            reached = minimise(scene, context.wide, work, other, three, tolerance, effort)[0]
             if reached < free:
                 free = reached
                 _copy(other, best)
-        if bench.has_box and chi2 - free > _CLEARLY_OUTSIDE:
+        if context.has_box and chi2 - free > _CLEARLY_OUTSIDE:
             left, found = True, flags.OUTSIDE_MODEL
         # A least-squares value stays at the prior's edge only where a flag will say so.
-        left |= bench.method == _FIT and not (saturated or unresolved)
+        left |= context.method == _FIT and not (saturated or unresolved)
         if left and free < math.inf:
             _copy(best, theta)
-        chi2, converged = minimise(scene, bench.wide if left else bench.boxed, work, theta, three, tolerance, effort)
-        poor = not _misfit(bench, evaluate(scene, bench.wide, work, theta, np.int64(0), tolerance), dof) < POOR_SIGMAS
+        chi2, converged = minimise(
+            scene, context.wide if left else context.boxed, work, theta, three, tolerance, effort
+        )
+        poor = (
+            not _misfit(context, evaluate(scene, context.wide, work, theta, np.int64(0), tolerance), dof) < POOR_SIGMAS
+        )
     return chi2, found | flags.POOR_FIT * poor | flags.NOT_CONVERGED * (not converged), left
 
 
 @helper
-def _prefers_two_clouds(bench: _Bench, theta: np.ndarray, dof: int, tolerance: float) -> bool:
+def _prefers_two_clouds(context: _Context, theta: np.ndarray, dof: int, tolerance: float) -> bool:
     """Whether SpIC prefers a second cloud to the best single one, ``theta``. Spoils the finder's depths."""
-    scene, finder, problem, head = bench.scene, bench.finder, bench.wide, bench.scene.head
-    chi2 = evaluate(scene, problem, bench.work, theta, np.int64(0), tolerance)
+    scene, finder, problem, head = context.scene, context.finder, context.wide, context.scene.head
+    chi2 = evaluate(scene, problem, context.work, theta, np.int64(0), tolerance)
     for member in range(2):
         depth, model = finder.depth[member, finder.margin :], scene.depth[member * finder.pixels :]
         variance = finder.variance[member, finder.margin :]
@@ -182,11 +188,11 @@ def _prefers_two_clouds(bench: _Bench, theta: np.ndarray, dof: int, tolerance: f
         joint -= _SUSPECT_INSIDE if finder.inside[pixel] else _SUSPECT_OUTSIDE
         if joint > excess:
             peak, excess = pixel, joint
-    if excess < 0 and _misfit(bench, chi2, dof) < _SUSPECT_CHI2_SIGMAS:
+    if excess < 0 and _misfit(context, chi2, dof) < _SUSPECT_CHI2_SIGMAS:
         return False
 
     single = chi2 + _penalty(3.0, line_strength(scene, problem.weight, theta, head + COLUMN, tolerance)[0], 0.5)
-    pair, second = bench.thetas[1], head + scene.stride
+    pair, second = context.thetas[1], head + scene.stride
     for attempt in range(1 + (excess > 0 or finder.inside[peak])):
         _copy(theta, pair)
         _copy(theta[head:], pair[second:])
@@ -199,7 +205,7 @@ def _prefers_two_clouds(bench: _Bench, theta: np.ndarray, dof: int, tolerance: f
             pair[second + V], pair[second + B] = scene.position[peak] - scene.lines[0]["position"], 1.5 * scene.sigma[0]
             tau = max(2 * finder.depth[0, finder.margin + peak], 0.01)
             pair[second + COLUMN] = math.log10(tau * pair[second + B] / scene.lines[0]["opacity"])
-        value = minimise(scene, problem, bench.work, pair, np.int64(6), tolerance, Effort(25, 0.05, chi2 - 6))[0]
+        value = minimise(scene, problem, context.work, pair, np.int64(6), tolerance, Effort(25, 0.05, chi2 - 6))[0]
         for cloud in (head, second):
             value += _penalty(3.0, line_strength(scene, problem.weight, pair, cloud + COLUMN, tolerance)[0], 0.5)
         if value < single:
@@ -208,20 +214,20 @@ def _prefers_two_clouds(bench: _Bench, theta: np.ndarray, dof: int, tolerance: f
 
 
 @helper
-def _estimate(bench: _Bench, theta: np.ndarray, dof: int, tolerance: float) -> tuple[float, int]:
+def _estimate(context: _Context, theta: np.ndarray, dof: int, tolerance: float) -> tuple[float, int]:
     """Fill the sampler's summary by least squares or from the posterior. Returns the least χ², and flags."""
-    scene, summary, head = bench.scene, bench.sampler.summary, bench.scene.head
-    chi2, found, left = _refine(bench, theta, dof, tolerance)
-    problem, spare = bench.wide if left else bench.boxed, bench.thetas[2, : len(theta)]
+    scene, summary, head = context.scene, context.sampler.summary, context.scene.head
+    chi2, found, left = _refine(context, theta, dof, tolerance)
+    problem, spare = context.wide if left else context.boxed, context.thetas[2, : len(theta)]
     if not chi2 < math.inf:
         return chi2, found
-    if bench.method == _FIT:
-        invert(problem, bench.work, np.int64(3))
-        gaussian_summary(bench.work, theta, np.int64(3), summary)
+    if context.method == _FIT:
+        invert(problem, context.work, np.int64(3))
+        gaussian_summary(context.work, theta, np.int64(3), summary)
         highest = summary[2, MEAN] + 2 * summary[2, DEVIATION]
     else:
         _copy(theta, spare)
-        samples, highest = sample_posterior(scene, problem, bench.work, bench.sampler, spare, chi2, tolerance)
+        samples, highest = sample_posterior(scene, problem, context.work, context.sampler, spare, chi2, tolerance)
         found |= flags.NOT_CONVERGED * (samples < WANTED_SAMPLES / 3)
         for label in range(3 * left):  # under a wide prior a long thin tail can drag the mean far away
             summary[label, MEAN] = summary[label, MEDIAN]
@@ -231,13 +237,13 @@ def _estimate(bench: _Bench, theta: np.ndarray, dof: int, tolerance: float) -> t
     is_dark = theta[head + COLUMN] + math.log10(scene.lines[0]["opacity"] / theta[head + B]) > 0
     found |= flags.LOWER_LIMIT * (is_open and is_dark)
     found |= flags.UNRESOLVED * (summary[1, LOW] - 0.5 * summary[1, DEVIATION] < problem.limits[head + B, LOWER])
-    return chi2, found | flags.MULTIPLE * _prefers_two_clouds(bench, theta, dof, tolerance)
+    return chi2, found | flags.MULTIPLE * _prefers_two_clouds(context, theta, dof, tolerance)
 
 
 @helper
-def _equivalent_width(bench: _Bench, v: float, score: np.void) -> None:
+def _equivalent_width(context: _Context, v: float, score: np.void) -> None:
     """Of the blue member, over its absorbing regions or else around ``v``. The model fills missing pixels."""
-    scene, finder, problem = bench.scene, bench.finder, bench.wide
+    scene, finder, problem = context.scene, context.finder, context.wide
     anywhere, width, variance = finder.bounds[1] > 0, 0.0, 0.0
     centre, reach = scene.lines[0]["position"] + v, 3 * scene.sigma[0] + 10
     for pixel in range(finder.bounds[0], finder.bounds[1] if anywhere else finder.pixels):
@@ -247,66 +253,71 @@ def _equivalent_width(bench: _Bench, v: float, score: np.void) -> None:
             variance += (scene.width[pixel] / problem.weight[pixel]) ** 2 if valid else 0.0
     if variance > 0:
         score["ew_rest"], score["ew_rest_err"] = (
-            width * bench.angstroms_per_kms,
-            math.sqrt(variance) * bench.angstroms_per_kms,
+            width * context.angstroms_per_kms,
+            math.sqrt(variance) * context.angstroms_per_kms,
         )
 
 
 @kernel
 def _measure(
-    bench: _Bench, flux: np.ndarray, error: np.ndarray, proposal: np.ndarray, estimate: np.ndarray, scores: np.ndarray
+    context: _Context,
+    flux: np.ndarray,
+    error: np.ndarray,
+    proposal: np.ndarray,
+    estimate: np.ndarray,
+    scores: np.ndarray,
 ) -> None:
-    scene, summary, head = bench.scene, bench.sampler.summary, bench.scene.head
-    theta, limits = bench.thetas[0, : head + scene.stride], bench.boxed.limits
+    scene, summary, head = context.scene, context.sampler.summary, context.scene.head
+    theta, limits = context.thetas[0, : head + scene.stride], context.boxed.limits
     for row in range(len(flux)):
         score = scores[row]
-        blue, red, noise = _load_row(bench, flux[row], error[row])
+        blue, red, noise = _load_row(context, flux[row], error[row])
         if blue + red < _LEAST_PIXELS:
             score["flags"] = flags.NO_DATA
             continue
         found, dof, tolerance = (
-            flags.MISSING_PIXELS * (blue + red < 2 * bench.finder.pixels),
+            flags.MISSING_PIXELS * (blue + red < 2 * context.finder.pixels),
             blue + red - 3,
             _tolerance_for(noise),
         )
-        detected = find_doublet(bench.finder, BLUE_SIGMA, RED_SIGMA if red else 0.0)
+        detected = find_doublet(context.finder, BLUE_SIGMA, RED_SIGMA if red else 0.0)
         for label in range(3):
             value, low, high = proposal[row, label, 0], proposal[row, label, 1], proposal[row, label, 2]
             summary[label, MEAN], summary[label, DEVIATION] = value, 0.5 * (high - low)
             summary[label, LOW], summary[label, HIGH] = low, high
             theta[head + _PLACES[label]] = value if abs(value) < math.inf else limits[head + _PLACES[label], LOWER]
         least = math.inf
-        if bench.method != _NETWORK:
-            least, more = _estimate(bench, theta, dof, tolerance)
+        if context.method != _NETWORK:
+            least, more = _estimate(context, theta, dof, tolerance)
             found |= more
         for label in range(3):
             place = head + _PLACES[label]
             theta[place] = min(
-                bench.wide.limits[place, UPPER], max(bench.wide.limits[place, LOWER], summary[label, MEAN])
+                context.wide.limits[place, UPPER], max(context.wide.limits[place, LOWER], summary[label, MEAN])
             )
-        chi2 = evaluate(scene, bench.wide, bench.work, theta, np.int64(0), tolerance)
+        chi2 = evaluate(scene, context.wide, context.work, theta, np.int64(0), tolerance)
         if not (chi2 < math.inf and abs(summary[2, MEAN]) < math.inf):
             score["flags"] = found | flags.NOT_CONVERGED
             continue
-        if bench.method == _NETWORK:
+        if context.method == _NETWORK:
             # The network knows only its prior, so what it cannot reproduce is taken to lie outside it.
-            found |= (flags.POOR_FIT | flags.OUTSIDE_MODEL) * (_misfit(bench, chi2, dof) > POOR_SIGMAS)
+            found |= (flags.POOR_FIT | flags.OUTSIDE_MODEL) * (_misfit(context, chi2, dof) > POOR_SIGMAS)
             margin = summary[2, DEVIATION] if summary[2, DEVIATION] > 0 else 0.1
             found |= flags.LOWER_LIMIT * (summary[2, MEAN] + 2 * margin > limits[head + COLUMN, UPPER])
             found |= flags.UNRESOLVED * (summary[1, LOW] - 0.5 * summary[1, DEVIATION] < limits[head + B, LOWER])
-        _equivalent_width(bench, theta[head + V], score)
+        _equivalent_width(context, theta[head + V], score)
         for label in range(3):
             for column, source in enumerate((MEAN, DEVIATION, LOW, HIGH)):
                 estimate[row, label, column] = summary[label, source]
         if not detected:
             found |= flags.NOT_DETECTED
             theta[head + V], theta[head + B], theta[head + COLUMN] = 0.0, 2 * scene.sigma[0], WIDE_LOGN[0]
-            empty = evaluate(scene, bench.wide, bench.work, theta, np.int64(0), tolerance)
+            empty = evaluate(scene, context.wide, context.work, theta, np.int64(0), tolerance)
             if empty - min(least, chi2) < _LEAST_EVIDENCE:
                 for label in range(3):
                     for column in range(4):
                         estimate[row, label, column] = math.nan
-                limit = upper_limit(scene, bench.wide, bench.work, theta, head + COLUMN, tolerance)
+                limit = upper_limit(scene, context.wide, context.work, theta, head + COLUMN, tolerance)
                 found &= flags.NOT_DETECTED | flags.MISSING_PIXELS | flags.POOR_FIT
                 found |= flags.NO_DATA if math.isnan(limit) else flags.UPPER_LIMIT
                 estimate[row, 2, 0], chi2, dof = limit, empty, dof + 3
@@ -344,7 +355,7 @@ class SingleCloudFitter:
         if box is not None:
             boxed.limits[places, :2] = box
         self._unresolved = C_KMS / resolution > UNRESOLVED_FWHM_KMS
-        self._bench = _Bench(
+        self._bench = _Context(
             scene,
             boxed,
             wide,

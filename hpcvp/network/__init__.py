@@ -1,1 +1,1 @@
-"""The networks: their inputs, architectures, training (TensorFlow, Horovod) and inference (ONNX Runtime)."""
+"""The networks' inputs and outputs, and inference."""

@@ -103,7 +103,7 @@ def _place_profiles(
             if line["ion"] != ion:
                 ion, column = line["ion"], math.exp(LN10 * theta[place])
             centre = line["position"] + theta[cloud + V] + shift + line["drift"] * theta[ALPHA]
-            b = theta[cloud + B] * math.sqrt(1 + theta[cloud + THERMAL] * (line["lightness"] - 1))
+            b = theta[cloud + B] * math.sqrt(1 + theta[cloud + THERMAL] * (line["mass_ratio"] - 1))
             tau, a = column * line["opacity"] / b, line["damping"] / b
             wing = tau * a / (math.sqrt(math.pi) * tolerance) + 2  # x² at which a·τ₀/(√π·x²) is the tolerance
             away = max(low - centre, centre - high, 0.0) / b

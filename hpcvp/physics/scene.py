@@ -48,7 +48,7 @@ SEGMENT = np.dtype(
     + [(name, np.float64) for name in ("origin", "sigma", "reach")]
 )
 LINE = np.dtype(
-    [("ion", np.int64)] + [(name, np.float64) for name in ("position", "opacity", "damping", "lightness", "drift")]
+    [("ion", np.int64)] + [(name, np.float64) for name in ("position", "opacity", "damping", "mass_ratio", "drift")]
 )
 GRID = np.dtype([("step", np.float64)] + [(name, np.int64) for name in ("taps", "offset", "built", "built_stop")])
 PROFILE = np.dtype(

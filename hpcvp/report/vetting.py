@@ -29,7 +29,7 @@ document.querySelector("input").addEventListener("input", event => {
 """)
 
 
-class Entry(NamedTuple):
+class Drawn(NamedTuple):
     """A drawn absorber: its row number and row, and its figure's file and size."""
 
     number: int
@@ -51,7 +51,7 @@ def name_of(system: np.void) -> str:
     return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
 
 
-def vetting_page(title: str, entries: Sequence[Entry], total: int) -> str:
+def vetting_page(title: str, entries: Sequence[Drawn], total: int) -> str:
     rows, sections = [], []
     for number, system, figure, (width, height) in entries:
         confidence = system["confidence"] if "confidence" in (system.dtype.names or ()) else np.nan

@@ -1,1 +1,1 @@
-"""Real spectra: readers, continuum, noise calibration, blind search, and cutting out absorbers."""
+"""Real spectra: lists of them, one reader a format, the continuum and the noise."""

@@ -1,1 +1,1 @@
-"""The commands as Python functions. Each joins the packages below it, and does little else."""
+"""One file a command: read, compute, write."""

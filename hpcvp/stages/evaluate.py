@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from hpcvp.analysis import pairing
+from hpcvp.analysis.stored import StoredAbsorbers
 from hpcvp.errors import InputError
 from hpcvp.parallel.team import Team
 from hpcvp.physics.atomic import UNKNOWN, atomic_table
 from hpcvp.report import comparison, metrics
-from hpcvp.stages import pairing
-from hpcvp.stages.views import Views
 from hpcvp.store import mocks
 from hpcvp.store.catalogue import Catalogue, open_catalogue
 from hpcvp.store.clouds import read_clouds
@@ -78,9 +78,9 @@ def _write_report(path: Path, reference: Path, folder: Path) -> list[str]:
 def _pixel_fits(result: Catalogue, doublets: Path | None, pairs: pairing.Pairing) -> metrics.PixelFits:
     chi2: tuple[list, list] = ([], [])
     residuals: tuple[list, list] = ([], [])
-    views = Views(result, doublets)
+    stored = StoredAbsorbers(result, doublets)
     for number, clouds in pairs.models.items():
-        view = views[number]
+        view = stored[number]
         lines = [line for line in view.lines if any(cloud[0] == line.ion for cloud in clouds)]
         windows = [
             window

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpcvp.analysis.sightline import Prepared
 from hpcvp.errors import InputError, explain
 from hpcvp.parallel.progress import progress
 from hpcvp.parallel.sharing import share_out
@@ -15,10 +16,9 @@ from hpcvp.physics.atomic import C_KMS, AtomicTable, atomic_table
 from hpcvp.physics.detection import apparent_optical_depth, optical_depth_quantiles
 from hpcvp.physics.instrument import FWHM_PER_SIGMA, Instrument, lsf_sigma_kms
 from hpcvp.physics.rebin import rebin
-from hpcvp.spectra.search import Absorber
+from hpcvp.search.candidates import Absorber
+from hpcvp.spectra import sources, survey
 from hpcvp.spectra.spectrum import Resolution, parse_medium
-from hpcvp.stages import inputs, survey
-from hpcvp.stages.sightline import Prepared
 from hpcvp.store import doublets
 from hpcvp.store.output import Output
 from hpcvp.store.stamp import make_stamp
@@ -58,10 +58,10 @@ def extract(
     """
     team, path, table = Team(comm), Path(out), atomic_table(atomic)
     source, wanted = (
-        inputs.reading(resolution, wave_unit, parse_medium(air, vacuum), columns, mask),
-        inputs.request(table, z, ion, z_qso),
+        sources.reading(resolution, wave_unit, parse_medium(air, vacuum), columns, mask),
+        sources.request(table, z, ion, z_qso),
     )
-    sightlines: list[inputs.Sightline] = []
+    sightlines: list[sources.Sightline] = []
     team.on_root(lambda: sightlines.extend(survey.list_sightlines(spectra, manifest, together, source, wanted, table)))
     ions = team.on_root(lambda: _one_ion(sightlines))
     files = survey.input_files(sightlines) + [Path(extra) for extra in (manifest, atomic) if extra]
@@ -73,7 +73,7 @@ def extract(
             return output.path
         results: dict[int, list[_Doublet | str]] = {}
 
-        def work(numbered: tuple[int, list[inputs.Sightline]]) -> tuple[int, list[_Doublet | str]]:
+        def work(numbered: tuple[int, list[sources.Sightline]]) -> tuple[int, list[_Doublet | str]]:
             return numbered[0], [
                 item for sightline in numbered[1] for item in _cut(replace(sightline, ions=ions), table)
             ]
@@ -109,7 +109,7 @@ def extract(
     return output.path
 
 
-def _one_ion(sightlines: Sequence[inputs.Sightline]) -> tuple[str, ...]:
+def _one_ion(sightlines: Sequence[sources.Sightline]) -> tuple[str, ...]:
     ions = {ion for sightline in sightlines for ion in (*sightline.ions, *(ion for _, ion in sightline.redshifts))} or {
         "MgII"
     }
@@ -118,9 +118,9 @@ def _one_ion(sightlines: Sequence[inputs.Sightline]) -> tuple[str, ...]:
     return tuple(ions)
 
 
-def _cut(sightline: inputs.Sightline, table: AtomicTable) -> Iterator[_Doublet | str]:
+def _cut(sightline: sources.Sightline, table: AtomicTable) -> Iterator[_Doublet | str]:
     """Each doublet of a sightline, or why there are none."""
-    for target, spectra in inputs.load(sightline):
+    for target, spectra in sources.load(sightline):
         try:
             if isinstance(spectra, InputError):
                 raise spectra

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hpcvp.errors import InputError
 from hpcvp.parallel.progress import progress
 from hpcvp.parallel.sharing import share_out
 from hpcvp.parallel.team import Team
-from hpcvp.recipe import MAX_COUNT, Recipe, load_recipe, recipe_files
+from hpcvp.recipe import Recipe, check_draws, load_recipe, recipe_files
 from hpcvp.simulate.doublets import DoubletSimulator
 from hpcvp.store import doublets
 from hpcvp.store.output import Output
@@ -22,14 +21,6 @@ _SHARD_PIXELS = 16384 * 226
 _SHARD_COMPLEXES = 512
 #: Given a count and a generator, the datasets of one shard, with ids from 0.
 Draw = Callable[[int, np.random.Generator], dict[str, np.ndarray]]
-
-
-def check_draws(count: int, seed: int, most: int = MAX_COUNT) -> None:
-    """Refuse a count or a seed that cannot be meant."""
-    if not 1 <= count <= most:
-        raise InputError(f"--count cannot be {count}; give a number from 1 to {most:,}")
-    if seed < 0:
-        raise InputError(f"--seed cannot be {seed}; give 0 or more")
 
 
 def generate(
@@ -88,6 +79,6 @@ def _single_clouds(recipe: Recipe, most: int) -> Draw:
 
 
 def _complexes(recipe: Recipe) -> Draw:
-    from hpcvp.stages.lessons import draw_lessons  # it brings in the fitter, which single clouds do not need
+    from hpcvp.training.labels import draw_labelled  # it brings in the fitter, which single clouds do not need
 
-    return lambda count, rng: draw_lessons(recipe, count, rng) | {"id": np.arange(count)}
+    return lambda count, rng: draw_labelled(recipe, count, rng) | {"id": np.arange(count)}

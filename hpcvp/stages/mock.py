@@ -11,9 +11,8 @@ from hpcvp.parallel.sharing import share_out
 from hpcvp.parallel.team import Team
 from hpcvp.physics.atomic import C_KMS, log_velocity
 from hpcvp.physics.scene import COLUMN, B, V
-from hpcvp.recipe import Recipe, load_recipe, recipe_files
+from hpcvp.recipe import Recipe, check_draws, load_recipe, recipe_files
 from hpcvp.simulate.sightlines import draw_sightline
-from hpcvp.stages.generate import check_draws
 from hpcvp.store import mocks
 from hpcvp.store.delimited import write_csv
 from hpcvp.store.output import Output

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpcvp import flags
+from hpcvp.analysis.stored import StoredAbsorber, StoredAbsorbers, as_clouds
 from hpcvp.errors import InputError
 from hpcvp.parallel.progress import progress
 from hpcvp.parallel.sharing import share_out
@@ -14,7 +15,6 @@ from hpcvp.parallel.team import Team
 from hpcvp.physics.atomic import C_KMS, UNKNOWN, log_velocity
 from hpcvp.report import text, vetting
 from hpcvp.report.stack import Panel, draw_stack
-from hpcvp.stages.views import View, Views, as_clouds
 from hpcvp.store.catalogue import Catalogue, open_catalogue
 from hpcvp.store.output import Output
 from hpcvp.store.stamp import make_stamp
@@ -39,20 +39,20 @@ def plot(
     team, path = Team(comm), Path(catalogue)
     with open_catalogue(path) as result:
         chosen = team.on_root(lambda: _choose(result, limit, systems))
-        views = Views(result)
-        stamp = team.on_root(lambda: make_stamp("set of figures", None, {"systems": chosen}, views.files))
-        with Output(team, Path(out), stamp, folder=True, overwrite=overwrite, inputs=views.files) as output:
+        stored = StoredAbsorbers(result)
+        stamp = team.on_root(lambda: make_stamp("set of figures", None, {"systems": chosen}, stored.files))
+        with Output(team, Path(out), stamp, folder=True, overwrite=overwrite, inputs=stored.files) as output:
             if output.finished:
                 return output.path
-            entries: dict[int, vetting.Entry] = {}
+            entries: dict[int, vetting.Drawn] = {}
 
-            def draw(number: int) -> vetting.Entry:
-                view, name = views[number], f"system-{number:06d}.png"
-                return vetting.Entry(
+            def draw(number: int) -> vetting.Drawn:
+                view, name = stored[number], f"system-{number:06d}.png"
+                return vetting.Drawn(
                     number, view.system, name, draw_stack(output.result / name, _title(view.system), *_stack(view))
                 )
 
-            def collect(entry: vetting.Entry) -> None:
+            def collect(entry: vetting.Drawn) -> None:
                 entries[entry.number] = entry
                 advance(1)
 
@@ -93,7 +93,7 @@ def _title(system: np.void) -> str:
     )
 
 
-def _stack(view: View) -> tuple[list[Panel], tuple[float, float]]:
+def _stack(view: StoredAbsorber) -> tuple[list[Panel], tuple[float, float]]:
     """A panel for each line in each file, and the velocities to show."""
     is_loose = view.components["ion"] == UNKNOWN.encode()
     metals, loose = view.components[~is_loose], view.components[is_loose]

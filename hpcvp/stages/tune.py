@@ -14,16 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from hpcvp.errors import InputError
-from hpcvp.network.runtime import start_tensorflow
 from hpcvp.parallel.sharing import share_out
 from hpcvp.parallel.team import Team
 from hpcvp.recipe import Network, Recipe, recipe_as_toml, recipe_files
-from hpcvp.stages.batches import training_recipe
-from hpcvp.stages.train import fit_network
 from hpcvp.store.delimited import write_csv
 from hpcvp.store.doublets import open_doublets
 from hpcvp.store.output import Output, replacing
 from hpcvp.store.stamp import make_stamp
+from hpcvp.training.batches import training_recipe
+from hpcvp.training.loop import fit_network
+from hpcvp.training.runtime import start_tensorflow
 
 log = logging.getLogger(__name__)
 _COLUMNS = ("score", "r2_v", "r2_logn", "r2_b", "parameters", "epochs")

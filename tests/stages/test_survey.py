@@ -8,7 +8,7 @@ import pytest
 from astropy.io import fits
 
 import hpcvp
-import hpcvp.stages.inputs
+import hpcvp.spectra.sources
 from hpcvp import flags
 from tests.helpers import contents, run, save, spectrum, table
 
@@ -73,13 +73,13 @@ def test_whatever_a_file_raises_the_rest_go_on(tmp_path, monkeypatch, fault):
             raise fault
         return real(path, **options)
 
-    def read_raw(path, *arguments, real=hpcvp.stages.inputs.read_raw):
+    def read_raw(path, *arguments, real=hpcvp.spectra.sources.read_raw):
         if path.name == "a.txt":
             raise fault
         return real(path, *arguments)
 
     monkeypatch.setattr(os, "stat", stat)
-    monkeypatch.setattr("hpcvp.stages.inputs.read_raw", read_raw)
+    monkeypatch.setattr("hpcvp.spectra.sources.read_raw", read_raw)
     assert table(hpcvp.fit(paths, tmp_path / "cat.h5", resolution=45000), "sightlines")["status"].tolist() == [
         b"failed",
         b"ok",

@@ -65,15 +65,15 @@ def test_killed_jobs_resume_on_other_ranks_to_the_same_arrays(commands, tmp_path
 
 
 def test_a_rerun_repeats_no_finished_piece_and_other_options_share_none(doublets, tmp_path, monkeypatch):
-    from hpcvp.stages.predict import _Measurer
+    from hpcvp.analysis.doublets import DoubletMeasurer
 
-    done, piece = [], _Measurer.piece
+    done, piece = [], DoubletMeasurer.piece
 
     def failing(self, rows):
         done.append(rows[0])
         return piece(self, rows) if len(done) != 3 else 1 / 0
 
-    monkeypatch.setattr(_Measurer, "piece", failing)
+    monkeypatch.setattr(DoubletMeasurer, "piece", failing)
     with pytest.raises(ZeroDivisionError):
         hpcvp.predict(doublets, tmp_path / "cat.h5")
     shutil.copytree(tmp_path / "cat.h5.partial", tmp_path / "other.h5.partial")

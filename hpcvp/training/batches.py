@@ -10,8 +10,8 @@ from hpcvp.parallel.team import Team
 from hpcvp.physics.atomic import atomic_table
 from hpcvp.physics.instrument import Instrument
 from hpcvp.recipe import Recipe, load_recipe, recipe_from_dict
-from hpcvp.stages.examples import LABELS, Complexes, SingleClouds
 from hpcvp.store.doublets import DoubletSet
+from hpcvp.training.examples import LABELS, Complexes, SingleClouds
 
 # Blocks are shuffled together this many at a time.
 _MIXED_BLOCKS = 8

@@ -12,9 +12,9 @@ import numpy as np
 
 from hpcvp.physics.atomic import C_KMS, COMPANIONS, AtomicTable, Transition
 from hpcvp.physics.detection import RED_SIGMA, absorbing_regions
-from hpcvp.spectra.features import Features
-from hpcvp.spectra.match import Candidate, examine
-from hpcvp.spectra.path import path_steps, searchable, searched
+from hpcvp.search.features import Features
+from hpcvp.search.match import Candidate, examine
+from hpcvp.search.path import path_steps, searchable, searched
 
 #: Features this close in km/s are one absorber, and a given redshift selects what lies this close to it.
 LINK_KMS, SELECT_KMS = 500.0, 150.0

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hpcvp.analysis.cutout import covered_lines
+from hpcvp.analysis.sightline import SEARCHED_IONS, Prepared
 from hpcvp.fitting.engine import Engine
 from hpcvp.physics.atomic import C_KMS, INTERLOPER, UNKNOWN
 from hpcvp.physics.scene import ABSENT, COLUMN, THERMAL, B, V
-from hpcvp.spectra.cutout import covered_lines
-from hpcvp.spectra.search import LINK_KMS, SELECT_KMS, Absorber
-from hpcvp.stages.sightline import SEARCHED_IONS, Prepared
+from hpcvp.search.candidates import LINK_KMS, SELECT_KMS, Absorber
 from hpcvp.store.listed import ListedCloud
 
 

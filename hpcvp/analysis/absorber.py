@@ -7,6 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpcvp import flags
+from hpcvp.analysis import cutout
+from hpcvp.analysis.expert import is_seen, starting_rows
+from hpcvp.analysis.proposal import decompose
+from hpcvp.analysis.sightline import Prepared
 from hpcvp.errors import InputError, suggest
 from hpcvp.fitting.criteria import CRITERIA, DEFAULT_CRITERION
 from hpcvp.fitting.decompose import Decomposition
@@ -14,12 +18,8 @@ from hpcvp.fitting.engine import MAX_CLOUDS, Engine, Model
 from hpcvp.fitting.measure import Measurement, Row, measure
 from hpcvp.fitting.solver import Effort
 from hpcvp.physics.atomic import C_KMS, COMPANIONS, HIGH_IONS, INTERLOPER, UNKNOWN
-from hpcvp.spectra import cutout
-from hpcvp.spectra.path import NEAR_QUASAR_KMS
-from hpcvp.spectra.search import Absorber
-from hpcvp.stages.expert import is_seen, starting_rows
-from hpcvp.stages.proposal import decompose
-from hpcvp.stages.sightline import Prepared
+from hpcvp.search.candidates import Absorber
+from hpcvp.search.path import NEAR_QUASAR_KMS
 from hpcvp.store.listed import ListedCloud
 
 #: A found absorber below this confidence is flagged doubtful.

@@ -8,7 +8,7 @@ from typing import Any
 
 from hpcvp.errors import InputError
 from hpcvp.physics.atomic import AtomicTable
-from hpcvp.stages.inputs import Sightline, Source, file_names, reading, request
+from hpcvp.spectra.sources import Sightline, Source, file_names, reading, request
 from hpcvp.textfile import Row, read_rows
 
 _MANIFEST = {

@@ -11,8 +11,8 @@ import numpy as np
 from keras import layers, ops
 
 from hpcvp.network.inputs import Shape
-from hpcvp.network.unet import map_loss, map_values, unet
 from hpcvp.recipe import Network
+from hpcvp.training.unet import map_loss, map_values, unet
 
 _QUANTILES = np.array([0.158655, 0.841345], np.float32)
 # Widths of intervals are exp(output) times this share of a label's spread, which is about where they end up.

@@ -8,9 +8,9 @@ import numpy as np
 
 from hpcvp.physics.atomic import C_KMS
 from hpcvp.physics.rebin import rebin
-from hpcvp.spectra.features import Features
+from hpcvp.search.features import Features
+from hpcvp.search.path import is_clear
 from hpcvp.spectra.normalise import Normalised
-from hpcvp.spectra.path import is_clear
 
 # Air against vacuum is 83 km/s, and the Earth's motion adds up to 30 on each side.
 _FURTHEST_KMS = 150.0

@@ -21,9 +21,13 @@ _MOST_LOSS = 30.0
 def thin_out(engine: Engine, search: Decomposition, clouds: np.ndarray) -> np.ndarray:
     """``clouds``, fitted and pruned with one trial a cloud, the least sure first."""
     model = engine.fit(Model(np.zeros(engine.scene.head), clouds), _ROUGH, calibrate=False)
-    score, sureness, spared = search.judge.score(model), search.proposer.sureness(model), np.zeros(len(clouds), bool)
-    while (doubtful := np.flatnonzero((sureness < SURE) & ~spared)).size:
-        cloud, clouds = doubtful[sureness[doubtful].argmin()], model.clouds.copy()
+    score, column_snr2, spared = (
+        search.judge.score(model),
+        search.proposer.column_snr2(model),
+        np.zeros(len(clouds), bool),
+    )
+    while (doubtful := np.flatnonzero((column_snr2 < SURE) & ~spared)).size:
+        cloud, clouds = doubtful[column_snr2[doubtful].argmin()], model.clouds.copy()
         apart = abs(clouds[:, V] - clouds[cloud, V]) / (clouds[:, B] + clouds[cloud, B] + engine.sigma)
         apart[cloud] = np.inf
         if apart.min() < _OVERLAPPING:
@@ -31,7 +35,7 @@ def thin_out(engine: Engine, search: Decomposition, clouds: np.ndarray) -> np.nd
         effort = _ROUGH._replace(target=model.chi2 + _MOST_LOSS)
         trial = engine.fit(Model(model.head, np.delete(clouds, cloud, axis=0)), effort, calibrate=False)
         if (new := search.judge.score(trial)) < score:
-            model, score, sureness, spared = trial, new, search.proposer.sureness(trial), np.delete(spared, cloud)
+            model, score, column_snr2, spared = trial, new, search.proposer.column_snr2(trial), np.delete(spared, cloud)
         else:
             spared[cloud] = True
     return model.clouds

@@ -9,7 +9,7 @@ import numpy as np
 from hpcvp.fitting.criteria import DEFAULT_CRITERION
 from hpcvp.fitting.decompose import Decomposition
 from hpcvp.fitting.engine import Engine
-from hpcvp.fitting.thinning import thin_out
+from hpcvp.fitting.network_view import NetworkView
 from hpcvp.network.clouds import FIELDS, VELOCITY
 from hpcvp.physics.atomic import C_KMS
 from hpcvp.physics.instrument import FWHM_PER_SIGMA
@@ -17,13 +17,13 @@ from hpcvp.physics.scene import ABSENT, V
 from hpcvp.recipe import Recipe
 from hpcvp.simulate.complexes import draw_absorber
 from hpcvp.simulate.doublets import latin_hypercube
-from hpcvp.stages.proposal import View
+from hpcvp.training.thinning import thin_out
 
 _MOST_CLOUDS = 32
 _MARGIN_KMS = 60.0
 
 
-def draw_lessons(recipe: Recipe, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+def draw_labelled(recipe: Recipe, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
     """The datasets of one shard of complexes."""
     velocity, seen = recipe.instrument.velocity, []
     kept = np.full((count, _MOST_CLOUDS, len(FIELDS)), np.nan, np.float32)
@@ -33,7 +33,7 @@ def draw_lessons(recipe: Recipe, count: int, rng: np.random.Generator) -> dict[s
         reach = metal.min() - _MARGIN_KMS, metal.max() + _MARGIN_KMS
         engine = Engine(observations, ions, reach, widths="auto", alpha=False)
         search = Decomposition(engine, DEFAULT_CRITERION)
-        view = View(engine, search.proposer.companion)
+        view = NetworkView(engine, search.proposer.companion)
         seen.append(view.lines(velocity))
         clouds = view.describe(thin_out(engine, search, truth))
         clouds = clouds[abs(clouds[:, VELOCITY]) < velocity[-1]][:_MOST_CLOUDS]

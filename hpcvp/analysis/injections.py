@@ -7,15 +7,15 @@ from functools import partial
 
 import numpy as np
 
+from hpcvp.analysis.sightline import Prepared
 from hpcvp.physics.atomic import C_KMS, log_velocity
 from hpcvp.physics.instrument import pixel_widths
 from hpcvp.physics.profile import absorb
 from hpcvp.physics.scene import COLUMN, V
+from hpcvp.search.candidates import SELECT_KMS
 from hpcvp.simulate.complexes import RATIOS, draw_clouds
 from hpcvp.simulate.sightlines import doublet_strength
-from hpcvp.spectra.search import SELECT_KMS
 from hpcvp.spectra.spectrum import Spectrum
-from hpcvp.stages.sightline import Prepared
 
 # Several go in at once, but so sparsely that they neither meet nor make the spectrum look crowded.
 _KMS_EACH, _APART_KMS = 25_000.0, 3000.0

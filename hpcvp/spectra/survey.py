@@ -14,9 +14,9 @@ from pathlib import Path
 from hpcvp.errors import InputError
 from hpcvp.physics.atomic import AtomicTable
 from hpcvp.spectra.formats.pairs import error_partner, flux_partner
+from hpcvp.spectra.manifest import read_manifest
 from hpcvp.spectra.read import is_fits
-from hpcvp.stages.inputs import Sightline, Source, file_names
-from hpcvp.stages.manifest import read_manifest
+from hpcvp.spectra.sources import Sightline, Source, file_names
 
 # A piece is about a second's work: this many bytes of input, or this many targets of a many-target file.
 _PIECE_BYTES, _PIECE_TARGETS = 1_000_000, 32

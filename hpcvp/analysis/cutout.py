@@ -7,10 +7,10 @@ import numpy as np
 from hpcvp.physics.atomic import INTERLOPER, AtomicTable, Transition
 from hpcvp.physics.detection import runs
 from hpcvp.physics.scene import Observation, Stretch
-from hpcvp.spectra.features import Features
+from hpcvp.search.candidates import Absorber
+from hpcvp.search.features import Features
+from hpcvp.search.path import is_clear
 from hpcvp.spectra.normalise import Normalised
-from hpcvp.spectra.path import is_clear
-from hpcvp.spectra.search import Absorber
 
 # The continuum on each side of an absorber, in km/s and in LSF σ. Clouds may lie in the inner half of it.
 _MARGIN_KMS, _MARGIN_SIGMAS = 110.0, 9.0

@@ -11,10 +11,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hpcvp.network.architectures import build_network
 from hpcvp.network.inputs import Shape
-from hpcvp.network.runtime import Averager, quiet
 from hpcvp.recipe import Recipe, Training
+from hpcvp.training.architectures import build_network
+from hpcvp.training.runtime import Averager, quiet
 
 #: The network's inputs, and the labels.
 Batch = tuple[list[np.ndarray], np.ndarray]

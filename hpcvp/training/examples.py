@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from hpcvp.network import clouds
-from hpcvp.network.blemishes import add_blemishes
 from hpcvp.network.inputs import Encoder, Shape
 from hpcvp.physics.instrument import lsf_sigma_kms
 from hpcvp.recipe import Recipe
 from hpcvp.store.doublets import COMPLEX, DoubletSet
+from hpcvp.training.blemishes import add_blemishes
 
 LABELS = ("truth/v", "truth/logn", "truth/b")
 _SAMPLE_ROWS = 200_000

@@ -39,7 +39,7 @@ class Window(NamedTuple):
         return flux
 
 
-class View(NamedTuple):
+class StoredAbsorber(NamedTuple):
     """``components`` are the measured ones, and ``lines`` are the lead ion's first, each ion's strongest first."""
 
     system: np.void
@@ -56,7 +56,7 @@ def as_clouds(components: np.ndarray) -> list[tuple[str, float, float, float]]:
     return [(row["ion"].decode(), row["v"], row["b"], row["logn"]) for row in components]
 
 
-class Views:
+class StoredAbsorbers:
     """Index with a row number of the systems table. A catalogue from ``predict`` needs its ``doublets``."""
 
     def __init__(self, result: Catalogue, doublets: Path | None = None) -> None:
@@ -70,14 +70,14 @@ class Views:
             self._data, self._doublet = data, list(atomic_table(atomic).doublet(data.ion))
             self.files += [*data.files, *([Path(atomic)] if atomic else [])]
 
-    def __getitem__(self, number: int) -> View:
+    def __getitem__(self, number: int) -> StoredAbsorber:
         result, system = self._result, self._result["systems"][number]
         components = result["components"][
             result.span("components", number) if result.is_from_fit else slice(number, number + 1)
         ]
         components = components[is_measured(components)]
         if not result.is_from_fit:
-            return View(system, components, self._doublet, self._doublet_windows(number, components))
+            return StoredAbsorber(system, components, self._doublet, self._doublet_windows(number, components))
         rows, windows = result["lines"][result.span("lines", number)], []
         lines = [
             Transition(row["ion"].decode(), *(row[name] for name in ("wavelength", "f", "gamma", "mass")))
@@ -89,7 +89,9 @@ class Views:
             position = log_velocity(pixels["wavelength"]) - C_KMS * np.log1p(system["z"]) - segment["shift"]
             columns = {name: pixels[name].astype(float) for name in ("width", "resolution", "flux", "error", "model")}
             windows.append(Window(position, file=segment["file"], **columns))
-        return View(system, components, sorted(lines, key=lambda line: (ions.index(line.ion), -line.strength)), windows)
+        return StoredAbsorber(
+            system, components, sorted(lines, key=lambda line: (ions.index(line.ion), -line.strength)), windows
+        )
 
     def _doublet_windows(self, number: int, components: np.ndarray) -> list[Window]:
         rows, velocity, windows = next(self._data.blocks(number, number + 1, 1)), self._data.velocity, []

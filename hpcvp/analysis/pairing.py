@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpcvp import flags
+from hpcvp.analysis.stored import is_measured
 from hpcvp.errors import InputError
 from hpcvp.physics.atomic import C_KMS, UNKNOWN
 from hpcvp.report.metrics import LABELS, STRONG_SIGMAS, Paired
-from hpcvp.stages.views import is_measured
 from hpcvp.store.catalogue import Catalogue
 from hpcvp.store.doublets import DoubletSet
 from hpcvp.store.listed import ListedCloud

@@ -14,7 +14,7 @@ import numpy as np
 from hpcvp.physics.atomic import Transition
 from hpcvp.physics.detection import RED_SIGMA
 from hpcvp.physics.peaks import prominent_peaks
-from hpcvp.spectra.features import Features
+from hpcvp.search.features import Features
 
 # Depths agree to this share, and to this much of the continuum, however good the data.
 _DEPTH_SLACK, _CONTINUUM_SLACK = 0.05, 0.004

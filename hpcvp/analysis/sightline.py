@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hpcvp.analysis import align, cutout
 from hpcvp.errors import InputError
 from hpcvp.physics.atomic import C_KMS, AtomicTable
 from hpcvp.physics.scene import Observation
-from hpcvp.spectra import align, cutout
-from hpcvp.spectra.features import Features
+from hpcvp.search.candidates import Absorber, Search
+from hpcvp.search.features import Features
 from hpcvp.spectra.normalise import Normalised, normalise
-from hpcvp.spectra.search import Absorber, Search
+from hpcvp.spectra.sources import Sightline
 from hpcvp.spectra.spectrum import Spectrum
-from hpcvp.stages.inputs import Sightline
 from hpcvp.store.listed import ListedCloud
 
 SEARCHED_IONS = ("MgII", "CIV")

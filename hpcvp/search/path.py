@@ -4,7 +4,7 @@ import numpy as np
 
 from hpcvp.physics.atomic import C_KMS, Transition, log_velocity
 from hpcvp.physics.detection import BLUE_SIGMA, runs
-from hpcvp.spectra.features import Features
+from hpcvp.search.features import Features
 
 #: The search runs this far past the quasar, and absorbers within this of it are flagged.
 NEAR_QUASAR_KMS = 5000.0

@@ -1,0 +1,119 @@
+"""From a sightline's spectra to its rows of every table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpcvp.analysis.absorber import Rows, Settings, fit_absorber, is_confirmed
+from hpcvp.analysis.expert import listed_absorbers
+from hpcvp.analysis.sightline import Prepared
+from hpcvp.errors import InputError, explain
+from hpcvp.physics.atomic import UNKNOWN, AtomicTable, atomic_table
+from hpcvp.spectra.sources import Sightline
+from hpcvp.spectra.spectrum import Spectrum
+from hpcvp.store import catalogue
+from hpcvp.store.clouds import read_clouds
+from hpcvp.store.journal import Tables
+from hpcvp.store.listed import ListedCloud
+from hpcvp.store.schema import as_rows
+
+_MOST_INJECTIONS = 100_000
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is the same for every sightline."""
+
+    table: AtomicTable
+    settings: Settings
+    listed: Sequence[ListedCloud]
+    inject: int
+    is_alone: bool = False  # one sightline, and listed clouds of one: they belong together whatever their names
+
+    def for_sightlines(self, count: int) -> "Job":
+        return replace(self, is_alone=count == 1 and len({cloud.sightline for cloud in self.listed}) <= 1)
+
+    def tables(self, sightline: Sightline, spectra: list[Spectrum] | InputError, types: dict) -> Tables:
+        """A sightline's rows. If it fails, for any reason, one row says why."""
+        try:
+            if isinstance(spectra, InputError):
+                raise spectra
+            return self.solve(sightline, spectra, types)
+        except Exception as error:
+            message = explain(error, sightline.source)
+        row = {"id": sightline.name, "source": sightline.source, "status": "failed", "message": message}
+        return {name: as_rows(dtype, [row] * (name == "sightlines")) for name, dtype in types.items()}
+
+    def solve(self, sightline: Sightline, spectra: list[Spectrum], types: dict) -> Tables:
+        prepared, rows, pixels = Prepared(sightline, spectra, self.table), Rows({name: [] for name in types}), []
+        paths: dict[str, np.ndarray] = {}
+        if self.listed:
+            own = [cloud for cloud in self.listed if cloud.sightline in ("", sightline.name) or self.is_alone]
+            absorbers = listed_absorbers(own, prepared)
+        else:
+            found, paths = prepared.found
+            absorbers = [(absorber, []) for absorber in found]
+        for absorber, listed in absorbers:
+            own_rows, own_pixels = fit_absorber(prepared, absorber, self.settings, listed)
+            system = own_rows["systems"][0]
+            if paths and not is_confirmed(system):
+                continue
+            system |= {"id": f"{sightline.name}_{system['ion']}_{system['z']:.5f}", "sightline": sightline.name}
+            number = len(rows["systems"])
+            for name, new in own_rows.items():
+                rows[name] += [row | {"system": number} for row in new]
+            pixels += [own_pixels] if own_pixels else []
+        if self.listed and (unused := [cloud for cloud in own if cloud not in prepared.refitted]):
+            named = ", ".join(f"{cloud.ion} at {cloud.z:.5f}" for cloud in unused[:4]) + ", ..." * (len(unused) > 4)
+            prepared.notes.append(f"--components: {len(unused)} left out, with no pixels or at no --z: {named}")
+        if self.inject and paths:
+            from hpcvp.analysis.injections import inject_doublets
+
+            rows["injections"] = inject_doublets(prepared, spectra, self.inject, self.settings.seed)
+        for row, first in zip(
+            rows["segments"], np.cumsum([0, *(row["pixels"] for row in rows["segments"])]), strict=False
+        ):
+            row["first_pixel"] = first
+        rows["sightlines"] = [
+            {
+                "id": sightline.name,
+                "source": sightline.source,
+                "status": "ok",
+                "message": "; ".join(dict.fromkeys(prepared.notes)),
+                "assumed": " + ".join(dict.fromkeys(spectrum.assumed for spectrum in spectra)),
+                "z_qso": np.nan if prepared.z_qso is None else prepared.z_qso,
+                "z_path": float(np.diff(next(iter(paths.values()))[:, :2]).sum()) if paths else 0.0,
+                "n_systems": len(rows["systems"]),
+            }
+        ]
+        tables = {name: as_rows(types[name], found) for name, found in rows.items()}
+        steps = [
+            {
+                "sightline": sightline.name.encode(errors="replace"),
+                "ion": ion.encode(),
+                **dict(zip(("z_min", "z_max", "ew_limit"), path.T, strict=True)),
+            }
+            for ion, path in paths.items()
+        ]
+        return tables | {
+            "pixels": catalogue.from_columns(types["pixels"], pixels),
+            "path": catalogue.from_columns(types["path"], steps),
+        }
+
+
+def make_job(atomic: str | Path | None, components: str | Path | None, inject: int, settings: dict[str, Any]) -> Job:
+    table = atomic_table(atomic)
+    listed = read_clouds(Path(components)) if components else []
+    try:
+        listed = [
+            cloud._replace(ion=UNKNOWN if cloud.ion.lower() == UNKNOWN else table.name(cloud.ion or "MgII"))
+            for cloud in listed
+        ]
+    except InputError as error:
+        raise InputError(f"{components}: {error}") from None
+    if not 0 <= inject <= _MOST_INJECTIONS:
+        raise InputError(f"--inject cannot be {inject}; give a number from 0 to {_MOST_INJECTIONS}")
+    return Job(table, Settings(**settings), listed, inject)

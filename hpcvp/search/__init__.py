@@ -1,0 +1,1 @@
+"""Candidates, who owns which line, and the path searched."""

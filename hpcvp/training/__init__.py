@@ -1,0 +1,1 @@
+"""Batches, labels, architectures and the Horovod loop. Only here are TensorFlow and Horovod imported."""
