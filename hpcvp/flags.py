@@ -15,6 +15,8 @@ SINGULAR = 2048
 NEAR_QUASAR = 4096
 FILE_LEFT_OUT = 8192
 DOUBTFUL = 16384
+BROAD_TROUGH = 32768
+PARTLY_COVERED = 65536
 
 MEANINGS = {
     POOR_FIT: "poor fit",
@@ -32,6 +34,8 @@ MEANINGS = {
     NEAR_QUASAR: "near the quasar",
     FILE_LEFT_OUT: "data left out",
     DOUBTFUL: "doubtful",
+    BROAD_TROUGH: "in a broad trough",
+    PARTLY_COVERED: "partly covered",
 }
 
 

@@ -111,10 +111,11 @@ def _processor() -> str:
 
 @functools.cache
 def _source_hash(package: Path) -> str:
-    """A hash of the compiled sources of ``package``, of physics, and of what both rest on."""
+    """A hash of the compiled sources of ``package``, of those around it, of physics, and of what they rest on."""
     digest = hashlib.sha256(f"{numba.__version__}{_PACKAGE}".encode())
     shared = [_PACKAGE / "jit.py", _PACKAGE / "flags.py", _PACKAGE / "physics" / "atomic.py"]
-    for path in sorted({*shared, *package.glob("*.py"), *(_PACKAGE / "physics").glob("*.py")}):
+    folders = {package, _PACKAGE / "physics", *(folder for folder in package.parents if _PACKAGE in folder.parents)}
+    for path in sorted({*shared, *(path for folder in folders for path in folder.glob("*.py"))}):
         text = path.read_bytes()
         if path in shared or b"hpcvp.jit" in text or b"# Compiled into kernels" in text:
             digest.update(text)

@@ -13,13 +13,14 @@ from pathlib import Path
 import numpy as np
 
 import hpcvp
-from hpcvp.fitting.criteria import CRITERIA, SPIC_WEIGHTS
+from hpcvp.analysis.absorber import Settings, solve_absorber
+from hpcvp.fitting.criteria import CRITERIA, DEFAULT_CRITERION, SPIC_WEIGHTS
+from hpcvp.fitting.data import AbsorberData
 from hpcvp.fitting.decompose import Decomposition
-from hpcvp.fitting.engine import Engine
-from hpcvp.fitting.measure import measure
 from hpcvp.parallel.sharing import share_out
 from hpcvp.parallel.team import Team, World
 from hpcvp.physics.atomic import C_KMS, atomic_table
+from hpcvp.physics.clouds import Clouds
 from hpcvp.physics.instrument import Instrument
 from hpcvp.physics.scene import ABSENT, COLUMN, B, V
 from hpcvp.report.comparison import panels
@@ -47,26 +48,28 @@ def region_of(path):
 
 
 def fit(task):
-    """The generations of one fit, its pixels and its quoted error. Every criterion sees the same noise."""
+    """The generations of one fit, its pixels, and its Δα/α with the error. Every criterion sees the same noise."""
     region, snr, repeat, criterion = task
     clouds, rng = REGIONS[region], np.random.default_rng([region, snr, repeat])
     observations, truth = observe_complex(
         clouds, IONS, LINES, INSTRUMENT, snr, rng, interlopers=5, alpha_ppm=ALPHA_PPM, margin_kms=60
     )
     reach = ((clouds[:, V] - clouds[:, B]).min() - 20, (clouds[:, V] + clouds[:, B]).max() + 20)
-    engine = Engine(observations, IONS, reach, widths="auto", alpha=True)
-    search = Decomposition(engine, "spic-h" if criterion == TRUTH else criterion)
+    data = AbsorberData(observations, IONS, reach, alpha=True)
     if criterion == TRUTH:
-        search.prune(truth)
-        return task, search.history[:1], engine.pixels, search.history[0].dalpha_err
-    result = measure(engine, search.grow(), criterion=criterion, seed=0, rivals=search.judge.rivals)
-    return task, search.history, engine.pixels, result.system["dalpha_err"]
+        search = Decomposition(data, DEFAULT_CRITERION)
+        search.prune(Clouds(truth))
+        return task, search.history[:1], data.pixels, search.history[0][-2:]
+    # The posterior hardly depends on the criterion that it starts from, so it is sampled for one of them.
+    method = "posterior" if criterion == DEFAULT_CRITERION else "fit"
+    solved = solve_absorber(data, Settings(method, criterion, "residuals", alpha=True))
+    return task, solved.history, data.pixels, (solved.measurement.system.dalpha, solved.measurement.system.dalpha_err)
 
 
 def tabulate(results):
     names = "S/N", "Criterion", "bias² (ppm²)", "variance (ppm²)", "χ²/dof", "metals", "interlopers", "miss/error"
     lines = [f"| {' | '.join(names)} |", "|---" * len(names) + "|"]
-    for snr, criterion in itertools.product((50, 100), (TRUTH, *CRITERIA)):
+    for snr, criterion in itertools.product((50, 100), (TRUTH, *options.criteria)):
         finals = [(history[-1], *rest) for task, history, *rest in results if (task[1], task[3]) == (snr, criterion)]
         values = np.array(
             [
@@ -76,15 +79,15 @@ def tabulate(results):
                     last.chi2 / (pixels - last.k),
                     last.n_components,
                     last.n_interlopers,
-                    ((last.dalpha - 1e-6 * ALPHA_PPM) / error) ** 2,
+                    ((value - 1e-6 * ALPHA_PPM) / error) ** 2,
                 )
-                for last, pixels, error in finals
+                for last, pixels, (value, error) in finals
             ]
         )
         means, errors = values.mean(axis=0), values.std(axis=0) / np.sqrt(len(values))
         lines.append(
             f"| {snr} | {criterion} | {means[0]:.1f} ± {errors[0]:.1f} | {means[1]:.1f} | "
-            f"{means[2]:.3f} | {means[3]:.1f} | {means[4]:.1f} | {means[5] ** 0.5:.1f} |"
+            f"{means[2]:.3f} | {means[3]:.1f} | {means[4]:.1f} | {means[5] ** 0.5:.2f} |"
         )
     return "\n".join(lines) + "\n"
 
@@ -120,6 +123,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("out", type=Path)
 parser.add_argument("--structure", type=Path, nargs=3)
 parser.add_argument("--repeats", type=int, default=10)
+parser.add_argument("--criteria", nargs="+", choices=CRITERIA, default=CRITERIA)
 options, world = parser.parse_args(), World()
 REGIONS = list(map(region_of, options.structure or ())) or [
     draw_clouds(IONS, np.random.default_rng(count), count=count) for count in (12, 18, 25)
@@ -128,7 +132,10 @@ try:
     world.join()
     team, results = Team(world.comm), []
     share_out(
-        team, itertools.product(range(3), (50, 100), range(options.repeats), (TRUTH, *CRITERIA)), fit, results.append
+        team,
+        itertools.product(range(3), (50, 100), range(options.repeats), (TRUTH, *options.criteria)),
+        fit,
+        results.append,
     )
 except Exception as error:
     world.fail(repr(error))

@@ -15,14 +15,16 @@ from scipy.optimize import linear_sum_assignment
 
 import hpcvp
 from hpcvp import flags
+from hpcvp.analysis.absorber import Settings, solve_absorber
 from hpcvp.analysis.pairing import match_survey
 from hpcvp.analysis.proposal import decompose, propose
+from hpcvp.fitting.data import AbsorberData
 from hpcvp.fitting.decompose import LIKELY, Decomposition
-from hpcvp.fitting.engine import Engine
 from hpcvp.fitting.measure import measure
 from hpcvp.physics.atomic import C_KMS, atomic_table
+from hpcvp.physics.clouds import Clouds
 from hpcvp.physics.instrument import Instrument
-from hpcvp.physics.scene import ABSENT, COLUMN, B, V
+from hpcvp.physics.scene import COLUMN, B, V
 from hpcvp.recipe import load_recipe
 from hpcvp.simulate.complexes import draw_clouds, observe_complex
 from hpcvp.store.catalogue import open_catalogue
@@ -114,26 +116,24 @@ def noise():
     print(f"coverage of v, log N, b in {len(held)} spectra: {np.mean(held, axis=0)}")
 
 
-def searcher(observations, clouds, alpha=False):
-    engine = Engine(observations, IONS, (clouds[:, V].min() - 60, clouds[:, V].max() + 60), widths="auto", alpha=alpha)
-    return engine, Decomposition(engine, "spic-h")
+def absorber(observations, clouds, alpha=False):
+    return AbsorberData(observations, IONS, (clouds[:, V].min() - 60, clouds[:, V].max() + 60), alpha=alpha)
 
 
-def solved(observations, clouds, start, alpha=False):
+def solved(observations, clouds, start):
     """The measurement of one mock absorber, and the seconds that its decomposition took. ``start`` may be clouds."""
     began = time.perf_counter()
-    engine, search = searcher(observations, clouds, alpha)
-    model = decompose(engine, search, start) if isinstance(start, str) else search.prune(start)
+    search = Decomposition(absorber(observations, clouds), "spic-h")
+    fit = decompose(search, start) if isinstance(start, str) else search.prune(Clouds(start))
     seconds = time.perf_counter() - began
-    return measure(engine, model, criterion="spic-h", seed=0, rivals=search.judge.rivals), seconds
+    return measure(fit, None, criterion="spic-h", seed=0), seconds
 
 
 def proposals_right(observations, clouds, kept):
     """How many of the network's clouds pair off with a ``kept`` one within a resolution element; and both counts."""
-    engine, search = searcher(observations, clouds)
-    rows, chances = propose(engine, search.proposer)
-    proposed = rows[(chances >= LIKELY) & (rows[:, -1] <= ABSENT), V]
-    kept = np.array([row["v"] for row in kept.components if row["ion"] == "MgII" and "v" in row])
+    found, chances = propose(Decomposition(absorber(observations, clouds), "spic-h"))
+    proposed = found.v[(chances >= LIKELY) & found.is_metal]
+    kept = np.array([row.v for row in kept.components if row.ion == "MgII" and np.isfinite(row.v)])
     close = abs(proposed[:, None] - kept) <= C_KMS / Instrument().resolution
     return close[linear_sum_assignment(close, maximize=True)].sum(), len(kept), len(proposed)
 
@@ -152,13 +152,11 @@ def decomposition():
         counts += proposals_right(observations, clouds, yardstick)
         for start in ("residuals", "network"):
             result, spent = solved(observations, clouds, start)
-            gaps[start].append(result.system["spic_h"] - yardstick.system["spic_h"])
+            gaps[start].append(result.system.spic_h - yardstick.system.spic_h)
             seconds[start].append(spent)
         for ion, total in enumerate(result.totals):
-            if not total["flags"] & ~flags.SINGULAR:
-                pulls.append(
-                    (ion, (total["logn"] - np.log10(np.sum(10 ** clouds[:, COLUMN + ion]))) / total["logn_err"])
-                )
+            if not total.flags & ~flags.SINGULAR:
+                pulls.append((ion, (total.logn - np.log10(np.sum(10 ** clouds[:, COLUMN + ion]))) / total.logn_err))
     print(
         f"the network alone finds {counts[0] / counts[1]:.1%}, and {counts[0] / counts[2]:.1%} of its clouds are right"
     )
@@ -177,7 +175,7 @@ def decomposition():
         clouds[:, COLUMN:] += np.maximum(12.2 - clouds[:, COLUMN, None], 0)  # so that each is well above 5σ
         clouds[:, V] = np.cumsum(15 + 3 * (clouds[:, B] + np.roll(clouds[:, B], 1)))
         observations, _ = observe_complex(clouds, IONS, LINES, Instrument(), rng.uniform(20, 70), rng)
-        right[is_single].append(solved(observations, clouds, "network")[0].system["n_components"] - len(clouds))
+        right[is_single].append(solved(observations, clouds, "network")[0].system.n_components - len(clouds))
     print(f"single clouds split: {np.mean(np.array(right[True]) > 0):.1%} of 1000")
     print(f"well-separated clouds counted right: {np.mean(np.array(right[False]) == 0):.1%} of 500")
 
@@ -198,17 +196,10 @@ def real():
         spectra, found = [hpcvp.read_spectrum(path, resolution) for path in sorted(folder.glob(pattern))], {}
         for start in seconds:
             began = time.perf_counter()
-            found[start] = hpcvp.fit_spectrum(spectra, start=start, **options)
+            found[start] = hpcvp.fit_spectrum(spectra, method="fit", start=start, **options)
             seconds[start] += time.perf_counter() - began
         systems, others = found["network"]["systems"], found["residuals"]["systems"]
         gaps += list(systems["spic_h"] - others["spic_h"])
-        for row in found["network"]["totals"]:
-            if np.isfinite(row["logn"]):
-                print(
-                    f"{pattern} z = {systems['z'][row['system']]:.4f}, χ²/dof "
-                    f"{(systems['chi2'] / systems['dof'])[row['system']]:.2f}: {row['ion']} "
-                    f"{'>' * bool(row['flags'] & flags.LOWER_LIMIT)}{row['logn']:.2f} ± {row['logn_err']:.2f}"
-                )
     print(f"SpIC from the network less that from residuals: mean {np.mean(gaps):+.1f} over {len(gaps)}; {seconds}")
 
 
@@ -219,8 +210,8 @@ def alpha():
         rng = np.random.default_rng([SEED, 2, number])
         clouds = draw_clouds(IONS, np.random.default_rng([SEED, 3, number // 20]), count=4)
         observations, _ = observe_complex(clouds, IONS, LINES, Instrument(), 80, rng, alpha_ppm=5.0)
-        system = solved(observations, clouds, "network", alpha=True)[0].system
-        pulls.append(((system["dalpha"] - 5e-6) / system["dalpha_err"], system["dalpha_err"]))
+        system = solve_absorber(absorber(observations, clouds, alpha=True), Settings(alpha=True)).measurement.system
+        pulls.append(((system.dalpha - 5e-6) / system.dalpha_err, system.dalpha_err))
     pulls, errors = np.transpose(pulls)
     print(f"each absorber's mean {pulls.reshape(20, 20).mean(axis=1).round(1)}")
     print(f"each absorber's scatter {pulls.reshape(20, 20).std(axis=1, ddof=1).round(1)}")
@@ -232,7 +223,7 @@ def alpha():
 
 def searched(name, count, recipe, **options):
     mocks = hpcvp.mock(WORK / name, count=count, recipe=recipe, seed=SEED, overwrite=True)
-    path = hpcvp.fit(sorted(mocks.glob("*.fits")), WORK / f"{name}.h5", overwrite=True, **options)
+    path = hpcvp.fit(sorted(mocks.glob("*.fits")), WORK / f"{name}.h5", overwrite=True, method="fit", **options)
     with open_catalogue(path) as result:
         figures, truths, found = match_survey(result, read_truth(mocks))
         print(f"{name}: {json.dumps(figures)}")

@@ -14,7 +14,7 @@ from hpcvp.spectra.normalise import Normalised
 
 # The continuum on each side of an absorber, in km/s and in LSF σ. Clouds may lie in the inner half of it.
 _MARGIN_KMS, _MARGIN_SIGMAS = 110.0, 9.0
-# A line needs this share of its pixels, and a window this many.
+# A companion's line needs this share of its pixels, and a window this many.
 _LEAST_COVER, _LEAST_PIXELS = 0.3, 8
 # A line weaker than this share of its ion's strongest covered one joins only if that is this deep.
 _WEAK_SHARE, _DEEP = 0.1, 0.7
@@ -56,9 +56,8 @@ def covered_lines(
             is_lead = (every_line or ion == absorber.ion) and (
                 rank < 2 or sum(other.ion == ion for other in chosen) < 2
             )
-            if features.at(features.covered, position, 0).mean() < _LEAST_COVER or not (
-                is_lead or is_clear(position, z_qso).all()
-            ):
+            cover = features.at(features.covered, position, 0).mean()
+            if not (cover > 0 if is_lead else cover >= _LEAST_COVER and is_clear(position, z_qso).all()):
                 continue
             if not strongest:
                 strongest, depth = line.strength, features.at(features.depth, position, 0).max()
@@ -122,7 +121,8 @@ def cut_out(
         if np.count_nonzero(error) >= _LEAST_PIXELS:
             stretch = Stretch(position, spectrum.width[part], spectrum.resolution[part], [*own, INTERLOPER])
             factors = float(spectrum.noise_pixel[part].mean()), float(spectrum.noise_line[part].mean())
+            density = features.line_density([line.position + absorber.centre + np.array([low, high]) for line in own])
             observations.append(
-                Observation(stretch, spectrum.flux[part], error, spectrum.continuum[part], file, *factors)
+                Observation(stretch, spectrum.flux[part], error, spectrum.continuum[part], file, *factors, density)
             )
     return observations

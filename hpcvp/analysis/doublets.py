@@ -12,7 +12,7 @@ from hpcvp.physics.instrument import RESOLUTION_RANGE
 from hpcvp.store.doublets import DoubletSet, Rows
 from hpcvp.store.journal import Tables
 from hpcvp.store.model import Model
-from hpcvp.store.schema import predict_tables
+from hpcvp.store.tables import predict_tables
 
 # Pixels of one member in a block, which stays in the processor's cache.
 _BLOCK_PIXELS = 512 * 226
@@ -81,3 +81,4 @@ class DoubletMeasurer:
         systems["id"], systems["sightline"], systems["ion"], systems["z"] = ids, ids, self._ion.encode(), z
         systems["n_components"], systems["logn_total_err"] = measured, components["logn_err"]
         systems["logn_total"] = np.where(measured, components["logn"], np.nan)
+        systems["logn_total_lo"], systems["logn_total_hi"] = components["logn_lo"], components["logn_hi"]

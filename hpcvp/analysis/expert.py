@@ -2,13 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from hpcvp.analysis.cutout import covered_lines
 from hpcvp.analysis.sightline import SEARCHED_IONS, Prepared
-from hpcvp.fitting.engine import Engine
+from hpcvp.errors import InputError
+from hpcvp.fitting import fit as fitting
+from hpcvp.fitting.data import MAX_CLOUDS, AbsorberData
+from hpcvp.fitting.fit import Fit
+from hpcvp.fitting.prior import Prior
+from hpcvp.fitting.solver import Effort
 from hpcvp.physics.atomic import C_KMS, INTERLOPER, UNKNOWN
+from hpcvp.physics.clouds import Clouds
+from hpcvp.physics.detection import RED_SIGMA
 from hpcvp.physics.scene import ABSENT, COLUMN, THERMAL, B, V
 from hpcvp.search.candidates import LINK_KMS, SELECT_KMS, Absorber
 from hpcvp.store.listed import ListedCloud
@@ -61,11 +69,11 @@ def listed_absorbers(clouds: Sequence[ListedCloud], prepared: Prepared) -> list[
     return absorbers
 
 
-def is_seen(cloud: ListedCloud, engine: Engine, centre: float) -> bool:
+def is_seen(cloud: ListedCloud, data: AbsorberData, centre: float) -> bool:
     """Whether an absorber's pixels show a listed cloud."""
     if cloud.ion != UNKNOWN:
-        return cloud.ion in engine.ions
-    return bool(abs(engine.scene.position - (INTERLOPER.position + _velocity(cloud) - centre)).min() < 2 * cloud.b)
+        return cloud.ion in data.ions
+    return bool(abs(data.scene.position - (INTERLOPER.position + _velocity(cloud) - centre)).min() < 2 * cloud.b)
 
 
 def _merged(clouds: Sequence[ListedCloud]) -> list[list[ListedCloud]]:
@@ -91,20 +99,47 @@ def _merged(clouds: Sequence[ListedCloud]) -> list[list[ListedCloud]]:
     return merged
 
 
-def starting_rows(clouds: Sequence[ListedCloud], engine: Engine, centre: float) -> tuple[np.ndarray, np.ndarray]:
-    """The engine's rows, and its labels of what is free (1), fixed (0) and tied (higher).
+def fit_listed(listed: Sequence[ListedCloud], data: AbsorberData, centre: float) -> tuple[Fit, bool]:
+    """The least-squares fit of a user's clouds, and whether any parameter is fixed or tied to another cloud's.
+
+    The clouds are also tried all shifted to where they fit best, since a redshift by eye is often off.
+    """
+    if len(_merged(listed)) > MAX_CLOUDS:
+        raise InputError(
+            f"--components lists {len(_merged(listed))} clouds in one absorber; fit at most {MAX_CLOUDS} at a time"
+        )
+    (clouds, labels), prior = _starting_clouds(listed, data, centre), Prior.about(data)
+    movable, starts = clouds.is_metal & (labels[:, V] > 0), [clouds]
+    if movable.any() and (movable == clouds.is_metal).all():
+        problem, _ = fitting.pose(data, prior.flat(), clouds, labels * 0, data.everywhere, calibrate=False)
+        shifts = np.arange(data.reach[0] - clouds.v[movable].min(), data.reach[1] - clouds.v[movable].max(), data.sigma)
+        moved = [Clouds(clouds.rows + np.outer(movable * shift, np.arange(data.scene.stride) == V)) for shift in shifts]
+        costs = [
+            fitting.solve(data, fitting.Solution(np.zeros(data.scene.head), each), problem, 0, Effort()).cost
+            for each in moved
+        ]
+        starts += [moved[int(np.argmin(costs))]] if moved else []
+    fits = [fitting.fit(data, start, prior.flat(), free=labels, effort=Effort(300, 0.01)) for start in starts]
+    best = fits[-1] if fits[-1].chi2 < fits[0].chi2 - RED_SIGMA**2 else fits[0]
+    is_fixed = (labels[:, [V, B]] == 0).any() or (labels[:, COLUMN:][clouds.present] == 0).any()
+    return replace(best, prior=prior), bool(is_fixed or (np.bincount(labels.ravel())[2:] > 1).any())
+
+
+def _starting_clouds(clouds: Sequence[ListedCloud], data: AbsorberData, centre: float) -> tuple[Clouds, np.ndarray]:
+    """The clouds, and labels of what is free (1), fixed (0) and tied (higher).
 
     Where the widths of a cloud's ions differ, the difference is heat. Fixing a parameter holds all that is tied to it.
     """
-    masses, merged = {line.ion: line.mass for line in engine.lines}, _merged(clouds)
+    masses, merged = {line.ion: line.mass for line in data.lines.transitions}, _merged(clouds)
     rows, labels = (
-        np.full((len(merged), engine.scene.stride), ABSENT),
-        np.zeros((len(merged), engine.scene.stride), int),
+        np.full((len(merged), data.scene.stride), ABSENT),
+        np.zeros((len(merged), data.scene.stride), int),
     )
     held = {
         (place, cloud.ties[place]) for cloud in clouds for place in range(3) if cloud.fixed[place] and cloud.ties[place]
     }
     ties: dict[tuple[int, str], int] = {}
+    ions_and_unknown = [*data.ions, UNKNOWN]
 
     def label(cloud: ListedCloud, place: int) -> int:
         if cloud.fixed[place] or (place, cloud.ties[place]) in held:
@@ -112,18 +147,18 @@ def starting_rows(clouds: Sequence[ListedCloud], engine: Engine, centre: float) 
         return ties.setdefault((place, cloud.ties[place]), len(ties) + 2) if cloud.ties[place] else 1
 
     for row, free, ions in zip(rows, labels, merged, strict=True):
-        ions.sort(key=lambda cloud: (not cloud.fixed[1], engine.ions.index(cloud.ion)))
+        ions.sort(key=lambda cloud: (not cloud.fixed[1], ions_and_unknown.index(cloud.ion)))
         first, last, placed = ions[0], ions[-1], max(ions, key=lambda cloud: cloud.fixed[0])
-        excess = [masses[engine.ions[0]] / masses.get(cloud.ion, masses[engine.ions[0]]) - 1 for cloud in (first, last)]
-        share = engine.thermal if engine.widths == "thermal" and first.ion != UNKNOWN else 0.0
-        if len(ions) > 1 and engine.widths in ("auto", "both"):
+        excess = [masses[data.ions[0]] / masses.get(cloud.ion, masses[data.ions[0]]) - 1 for cloud in (first, last)]
+        share = data.first_thermal if data.widths == "thermal" and first.ion != UNKNOWN else 0.0
+        if len(ions) > 1 and data.widths in ("auto", "both"):
             ratio = (last.b / first.b) ** 2
             share = float(np.clip((ratio - 1) / (excess[1] - ratio * excess[0] or math.inf), 0, 1))
         row[V] = _velocity(placed) - centre + INTERLOPER.position * (first.ion == UNKNOWN)
         row[B], row[THERMAL] = first.b / math.sqrt(1 + share * excess[0]), share
         free[V], free[B] = label(placed, 0), label(first, 1)
-        free[THERMAL] = engine.has_temperature(row[None], np.ones((1, len(ions))))[0] and free[B] > 0
+        free[THERMAL] = data.has_temperature(Clouds(row[None]), np.ones((1, len(ions))))[0] and free[B] > 0
         for cloud in ions:
-            place = COLUMN + engine.ions.index(cloud.ion)
+            place = COLUMN + ions_and_unknown.index(cloud.ion)
             row[place], free[place] = cloud.logn, label(cloud, 2)
-    return rows, labels
+    return Clouds(rows), labels

@@ -16,6 +16,7 @@ from hpcvp.search.candidates import SELECT_KMS
 from hpcvp.simulate.complexes import RATIOS, draw_clouds
 from hpcvp.simulate.sightlines import doublet_strength
 from hpcvp.spectra.spectrum import Spectrum
+from hpcvp.store.records import Injection
 
 # Several go in at once, but so sparsely that they neither meet nor make the spectrum look crowded.
 _KMS_EACH, _APART_KMS = 25_000.0, 3000.0
@@ -24,7 +25,7 @@ _KMS_EACH, _APART_KMS = 25_000.0, 3000.0
 _THINNER_DEX = 1.3
 
 
-def inject_doublets(prepared: Prepared, spectra: Sequence[Spectrum], count: int, seed: int) -> list[dict]:
+def inject_doublets(prepared: Prepared, spectra: Sequence[Spectrum], count: int, seed: int) -> list[Injection]:
     """One row for each of ``count`` absorbers of each searched ion, placed evenly in redshift along its path."""
     rng, rows = np.random.default_rng([seed, zlib.crc32(prepared.sightline.name.encode(errors="replace"))]), []
     (real, paths), whole = prepared.found, prepared.whole.spectrum
@@ -56,18 +57,10 @@ def inject_doublets(prepared: Prepared, spectra: Sequence[Spectrum], count: int,
                 low, high = clouds[:, V].min() - SELECT_KMS, clouds[:, V].max() + SELECT_KMS
                 # One that lands on a real absorber would be found whatever its strength, and so tells nothing.
                 if not any(each.ion == lead and each.ranges.min() < high and each.ranges.max() > low for each in real):
-                    row = {
-                        "sightline": prepared.sightline.name,
-                        "ion": lead,
-                        "z": np.expm1(np.median(clouds[:, V]) / C_KMS),
-                        "ew_limit": path[step, 2],
-                    }
-                    row["ew_rest"] = doublet_strength(
-                        whole.position, whole.width, whole.resolution, prepared.table.ions[lead][:2], clouds
-                    )[0]
-                    rows.append(
-                        row | {"recovered": any(each.ranges.min() < high and each.ranges.max() > low for each in found)}
-                    )
+                    doublet, z = prepared.table.ions[lead][:2], np.expm1(np.median(clouds[:, V]) / C_KMS)
+                    width = doublet_strength(whole.position, whole.width, whole.resolution, doublet, clouds)[0]
+                    recovered = any(each.ranges.min() < high and each.ranges.max() > low for each in found)
+                    rows.append(Injection(prepared.sightline.name, lead, z, width, path[step, 2], recovered))
     return rows
 
 

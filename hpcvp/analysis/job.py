@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from hpcvp.analysis.absorber import Rows, Settings, fit_absorber, is_confirmed
+from hpcvp.analysis.absorber import Settings, fit_absorber
 from hpcvp.analysis.expert import listed_absorbers
+from hpcvp.analysis.frame import AbsorberRows
 from hpcvp.analysis.sightline import Prepared
 from hpcvp.errors import InputError, explain
 from hpcvp.physics.atomic import UNKNOWN, AtomicTable, atomic_table
@@ -18,7 +19,8 @@ from hpcvp.store import catalogue
 from hpcvp.store.clouds import read_clouds
 from hpcvp.store.journal import Tables
 from hpcvp.store.listed import ListedCloud
-from hpcvp.store.schema import as_rows
+from hpcvp.store.records import SightlineRow
+from hpcvp.store.tables import as_rows
 
 _MOST_INJECTIONS = 100_000
 
@@ -44,11 +46,11 @@ class Job:
             return self.solve(sightline, spectra, types)
         except Exception as error:
             message = explain(error, sightline.source)
-        row = {"id": sightline.name, "source": sightline.source, "status": "failed", "message": message}
+        row = SightlineRow(sightline.name, sightline.source, "failed", message)
         return {name: as_rows(dtype, [row] * (name == "sightlines")) for name, dtype in types.items()}
 
     def solve(self, sightline: Sightline, spectra: list[Spectrum], types: dict) -> Tables:
-        prepared, rows, pixels = Prepared(sightline, spectra, self.table), Rows({name: [] for name in types}), []
+        prepared = Prepared(sightline, spectra, self.table)
         paths: dict[str, np.ndarray] = {}
         if self.listed:
             own = [cloud for cloud in self.listed if cloud.sightline in ("", sightline.name) or self.is_alone]
@@ -56,16 +58,11 @@ class Job:
         else:
             found, paths = prepared.found
             absorbers = [(absorber, []) for absorber in found]
-        for absorber, listed in absorbers:
-            own_rows, own_pixels = fit_absorber(prepared, absorber, self.settings, listed)
-            system = own_rows["systems"][0]
-            if paths and not is_confirmed(system):
-                continue
-            system |= {"id": f"{sightline.name}_{system['ion']}_{system['z']:.5f}", "sightline": sightline.name}
-            number = len(rows["systems"])
-            for name, new in own_rows.items():
-                rows[name] += [row | {"system": number} for row in new]
-            pixels += [own_pixels] if own_pixels else []
+        fitted = (
+            fit_absorber(prepared, absorber, self.settings, listed, must_show=bool(paths))
+            for absorber, listed in absorbers
+        )
+        rows, columns = _numbered([each for each in fitted if each is not None], sightline.name)
         if self.listed and (unused := [cloud for cloud in own if cloud not in prepared.refitted]):
             named = ", ".join(f"{cloud.ion} at {cloud.z:.5f}" for cloud in unused[:4]) + ", ..." * (len(unused) > 4)
             prepared.notes.append(f"--components: {len(unused)} left out, with no pixels or at no --z: {named}")
@@ -73,35 +70,47 @@ class Job:
             from hpcvp.analysis.injections import inject_doublets
 
             rows["injections"] = inject_doublets(prepared, spectra, self.inject, self.settings.seed)
-        for row, first in zip(
-            rows["segments"], np.cumsum([0, *(row["pixels"] for row in rows["segments"])]), strict=False
-        ):
-            row["first_pixel"] = first
         rows["sightlines"] = [
-            {
-                "id": sightline.name,
-                "source": sightline.source,
-                "status": "ok",
-                "message": "; ".join(dict.fromkeys(prepared.notes)),
-                "assumed": " + ".join(dict.fromkeys(spectrum.assumed for spectrum in spectra)),
-                "z_qso": np.nan if prepared.z_qso is None else prepared.z_qso,
-                "z_path": float(np.diff(next(iter(paths.values()))[:, :2]).sum()) if paths else 0.0,
-                "n_systems": len(rows["systems"]),
-            }
+            SightlineRow(
+                id=sightline.name,
+                source=sightline.source,
+                status="ok",
+                message="; ".join(dict.fromkeys(prepared.notes)),
+                assumed=" + ".join(dict.fromkeys(spectrum.assumed for spectrum in spectra)),
+                z_qso=np.nan if prepared.z_qso is None else prepared.z_qso,
+                z_path=float(np.diff(next(iter(paths.values()))[:, :2]).sum()) if paths else 0.0,
+                n_systems=len(rows["systems"]),
+            )
         ]
-        tables = {name: as_rows(types[name], found) for name, found in rows.items()}
-        steps = [
-            {
-                "sightline": sightline.name.encode(errors="replace"),
-                "ion": ion.encode(),
-                **dict(zip(("z_min", "z_max", "ew_limit"), path.T, strict=True)),
-            }
+        columns["path"] = [
+            {"sightline": sightline.name.encode(errors="replace"), "ion": ion.encode()}
+            | dict(zip(("z_min", "z_max", "ew_limit"), path.T, strict=True))
             for ion, path in paths.items()
         ]
-        return tables | {
-            "pixels": catalogue.from_columns(types["pixels"], pixels),
-            "path": catalogue.from_columns(types["path"], steps),
+        return {
+            name: catalogue.from_columns(dtype, columns[name])
+            if name in columns
+            else as_rows(dtype, rows.get(name, []))
+            for name, dtype in types.items()
         }
+
+
+def _numbered(absorbers: list[AbsorberRows], sightline: str) -> tuple[dict[str, list], dict[str, list]]:
+    """A sightline's records, and the parts of its long tables, with their references to one another filled in."""
+    rows: dict[str, list] = {
+        name: [row._replace(system=number) for number, each in enumerate(absorbers) for row in getattr(each, name)]
+        for name in ("components", "totals", "lines", "segments", "generations")
+    }
+    rows["systems"] = [
+        each.system._replace(id=f"{sightline}_{each.system.ion}_{each.system.z:.5f}", sightline=sightline)
+        for each in absorbers
+    ]
+    firsts = np.cumsum([0, *(row.pixels for row in rows["segments"])])
+    rows["segments"] = [row._replace(first_pixel=first) for row, first in zip(rows["segments"], firsts, strict=False)]
+    return rows, {
+        "pixels": [each.pixels for each in absorbers if each.pixels],
+        "samples": [each.samples | {"system": number} for number, each in enumerate(absorbers) if each.samples],
+    }
 
 
 def make_job(atomic: str | Path | None, components: str | Path | None, inject: int, settings: dict[str, Any]) -> Job:

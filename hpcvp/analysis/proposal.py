@@ -5,15 +5,11 @@ import functools
 import numpy as np
 
 from hpcvp.fitting.decompose import Decomposition
-from hpcvp.fitting.engine import Engine, Model
-from hpcvp.fitting.moves import Proposer
+from hpcvp.fitting.fit import Fit
 from hpcvp.fitting.network_view import NetworkView
-from hpcvp.network.clouds import (
-    KIND,
-    VELOCITY,
-    decode,
-)
+from hpcvp.network.clouds import KIND, VELOCITY, decode
 from hpcvp.network.inference import CloudFinder
+from hpcvp.physics.clouds import Clouds
 from hpcvp.physics.instrument import lsf_sigma_kms
 from hpcvp.store.model import SHIPPED, open_model
 
@@ -26,26 +22,27 @@ _MODEL = SHIPPED / "complexes"
 _CONTEXT_KMS, _LEAST_CHANCE = 8.0, 0.04
 
 
-def decompose(engine: Engine, search: Decomposition, start: str) -> Model:
+def decompose(search: Decomposition, start: str) -> Fit:
     """The best model from ``start``, "network" or "residuals". Data outside the network's range get the second."""
-    proposal = propose(engine, search.proposer) if start == "network" else None
+    proposal = propose(search) if start == "network" else None
     return search.grow() if proposal is None else search.confirm(*proposal)
 
 
-def propose(engine: Engine, proposer: Proposer) -> tuple[np.ndarray, np.ndarray] | None:
-    """The network's clouds, as the engine's rows, and the probability of each. None outside its range."""
-    if engine.is_unresolved:
+def propose(search: Decomposition) -> tuple[Clouds, np.ndarray] | None:
+    """The network's clouds, and the probability of each. None outside its range."""
+    data, filters = search.data, search.proposer.filters
+    if data.is_unresolved:
         return None
-    network, view = _shipped_network(), NetworkView(engine, proposer.companion)
-    velocity = network.grid(engine.reach[0] - _CONTEXT_KMS, engine.reach[1] + _CONTEXT_KMS)
+    network, view = _shipped_network(), NetworkView(data, filters.companion)
+    velocity = network.grid(data.reach[0] - _CONTEXT_KMS, data.reach[1] + _CONTEXT_KMS)
     lines, (widest, narrowest) = view.lines(velocity), lsf_sigma_kms(np.array(network.recipe.complexes.resolution))
     is_doublet = lines.error[0, :2].any(axis=1).all() and _DOUBLET_RATIO[0] < lines.ratio[0, 0] < _DOUBLET_RATIO[1]
     if not is_doublet or not narrowest / _RESOLUTION_SLACK < lines.sigma[0] < widest * _RESOLUTION_SLACK:
         return None
     clouds, chances = decode(network(lines)[0], velocity, _LEAST_CHANCE)
-    inside = (clouds[:, VELOCITY] > engine.reach[0]) & (clouds[:, VELOCITY] < engine.reach[1])
+    inside = (clouds[:, VELOCITY] > data.reach[0]) & (clouds[:, VELOCITY] < data.reach[1])
     inside &= np.append(True, lines.error[0].any(axis=1))[clouds[:, KIND].astype(int)]  # no interloper without pixels
-    return view.rows(clouds[inside], proposer.ratios), chances[inside]
+    return view.clouds(clouds[inside], filters.ratios), chances[inside]
 
 
 def network_digest() -> str:

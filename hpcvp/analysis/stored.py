@@ -27,6 +27,7 @@ class Window(NamedTuple):
     error: np.ndarray
     model: np.ndarray
     file: int
+    band: tuple[np.ndarray, np.ndarray] | None = None  # the 16th and 84th percentiles of the posterior's models
 
     def through(self, lines: Sequence[Transition], clouds: Sequence[tuple[str, float, float, float]]) -> np.ndarray:
         """The flux that clouds of (ion, v, b, log N) would give here."""
@@ -88,7 +89,9 @@ class StoredAbsorbers:
             pixels = result["pixels"][segment["first_pixel"] : segment["first_pixel"] + segment["pixels"]]
             position = log_velocity(pixels["wavelength"]) - C_KMS * np.log1p(system["z"]) - segment["shift"]
             columns = {name: pixels[name].astype(float) for name in ("width", "resolution", "flux", "error", "model")}
-            windows.append(Window(position, file=segment["file"], **columns))
+            has_band = "model_lo" in pixels.dtype.names and np.isfinite(pixels["model_lo"]).all()
+            band = (pixels["model_lo"], pixels["model_hi"]) if has_band else None
+            windows.append(Window(position, file=segment["file"], band=band, **columns))
         return StoredAbsorber(
             system, components, sorted(lines, key=lambda line: (ions.index(line.ion), -line.strength)), windows
         )

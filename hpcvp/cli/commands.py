@@ -77,6 +77,10 @@ def fit(
     vacuum: Vacuum = False,
     columns: Columns = None,
     mask: Masks = None,
+    method: Annotated[
+        str, Option(help="posterior, or fit: least squares with Gaussian errors, for speed.")
+    ] = "posterior",
+    effort: Annotated[float, Option(help="Sample the posterior this many times longer.")] = 1.0,
     criterion: Annotated[str, Option(help="spic-h, spic-a, spic-b, aicc or bic.")] = "spic-h",
     start: Annotated[str, Option(help="First guesses from the network or from residuals.")] = "network",
     widths: Annotated[str, Option(help="auto, turbulent, thermal or both.")] = "auto",

@@ -33,8 +33,8 @@ _LOGISTIC_SCALE = 0.62
 _ROUND, _MOST_SAMPLES = 16, 4096
 #: Sampling stops at this effective sample size, and a posterior that cannot reach a third of it is flagged.
 WANTED_SAMPLES = 150
-# Weights may be off by a few per cent, so the model may be this many times less exact than in the fit.
-_SAMPLING_SLACK = 6.0
+#: A sample's weight may be off by a few per cent, so its model may be this many times less exact than a fit's.
+SAMPLING_SLACK = 6.0
 _BINS = 240
 
 
@@ -254,7 +254,7 @@ def sample_posterior(
     while count < _MOST_SAMPLES and (count % _ROUND or not mass * mass > WANTED_SAMPLES * square):
         volume = _draw(problem, sampler, count, first, last)
         _assign(problem, theta, sampler.offset, n)
-        found = evaluate(scene, problem, work, theta, np.int64(0), _SAMPLING_SLACK * tolerance)
+        found = evaluate(scene, problem, work, theta, np.int64(0), SAMPLING_SLACK * tolerance)
         unit = unit or volume
         weight = volume / unit * math.exp(min(0.5 * (chi2 - found), 100.0))
         for label in range(3):

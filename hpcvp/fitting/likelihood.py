@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpcvp.fitting import population as law
 from hpcvp.jit import helper, inlined
-from hpcvp.physics.forward import EVERY_COLUMN, differentiate, render
+from hpcvp.physics.forward import EVERY_COLUMN, LN10, differentiate, render
 from hpcvp.physics.lanes import WIDTH, Lanes, leading, load, padded, store, total, widen, zeros
 from hpcvp.physics.scene import (
     ABSENT,
@@ -28,7 +29,7 @@ from hpcvp.physics.scene import (
 )
 
 FIXED = -1
-LOWER, UPPER, STIFFNESS, KNEE = LIMITS = range(4)
+LOWER, UPPER, STIFFNESS = LIMITS = range(3)
 #: Optical depths below this share of the noise are left out of fits: they move χ² by about 0.02.
 TOLERANCE_PER_NOISE = 0.003
 _LOOSEST_TOLERANCE = 3e-4
@@ -40,8 +41,8 @@ class Problem(NamedTuple):
     ``slot`` gives each element of theta its place among the free parameters, or FIXED. Elements that share
     a slot are tied, and move by equal steps. A solver asked for n parameters also holds slots ≥ n still.
 
-    A prior adds STIFFNESS·θ² to χ² for a parameter of the calibration, and STIFFNESS·(θ − KNEE)² for one of a
-    cloud while it is above its KNEE.
+    The prior adds STIFFNESS·θ² to χ² for a parameter of the calibration, and for each cloud −2 ln of the density
+    of its b and its columns, over that density's peak.
     """
 
     flux: np.ndarray  # padded float32, finite everywhere
@@ -49,6 +50,7 @@ class Problem(NamedTuple):
     spans: np.ndarray  # rows of (segment, first pixel, stop), ascending: the pixels that count
     slot: np.ndarray
     limits: np.ndarray  # a row of LIMITS for each element of theta
+    population: np.ndarray = np.empty((2, 0))  # see ``fitting.population``; empty for a flat prior
 
 
 class Workspace(NamedTuple):
@@ -137,7 +139,7 @@ def _dot(left: np.ndarray, left_at: int, right: np.ndarray, right_at: int, first
 
 
 @inlined
-def _continuum(theta: np.ndarray, at: int, x: Lanes) -> Lanes:
+def continuum(theta: np.ndarray, at: int, x: Lanes) -> Lanes:
     level = zeros()
     for term in range(CONTINUUM_TERMS - 1, -1, -1):
         level = level * x + theta[at + CONTINUUM + term]
@@ -155,7 +157,7 @@ def _add_calibration(
         column = _open_column(work, problem.slot[place], first, stop)
         for pixel in range(first, stop, WIDTH):
             x, depth = load(scene.abscissa, pixel), load(scene.depth, pixel)
-            slope = _continuum(theta, at, x) * depth if place == at + ZERO else 1.0 - (1 - theta[at + ZERO]) * depth
+            slope = continuum(theta, at, x) * depth if place == at + ZERO else 1.0 - (1 - theta[at + ZERO]) * depth
             for _ in range(place - at - CONTINUUM):
                 slope *= x
             store(work.jacobian, column + pixel, leading(slope * load(problem.weight, pixel), stop - pixel))
@@ -174,6 +176,38 @@ def _accumulate(work: Workspace, n: int) -> None:
                     work.normal[i * n + j] += _dot(work.jacobian, i * row, work.jacobian, j * row, first, stop)
 
 
+@inlined
+def _add_prior(work: Workspace, n: int, slot: int, slope: float, stiffness: float) -> None:
+    if 0 <= slot < n:
+        work.gradient[slot] -= slope
+        work.normal[slot * n + slot] += stiffness
+
+
+@helper
+def _gas_cost(population: np.ndarray, slot: np.ndarray, work: Workspace, row: np.ndarray, n: int) -> float:
+    """The prior's cost of one cloud, whose ``row`` has these slots."""
+    kind = law.kind_of(row)
+    own, lead = population[kind], COLUMN if kind == law.METAL else len(row) - 1
+    cost, slope, stiffness = law.student_cost(math.log(row[B]), own[law.B_MEDIAN], own[law.B_SPREAD])
+    _add_prior(work, n, slot[B], slope / row[B], stiffness / row[B] ** 2)
+    if row[lead] <= ABSENT:
+        return cost
+    more, slope, stiffness = law.column_cost(row[lead], own)
+    _add_prior(work, n, slot[lead], slope, stiffness)
+    cost += more
+    for place in range(lead + 1, len(row) - 1):
+        if row[place] > ABSENT:
+            at, i, j = 2 * (place - lead - 1), max(slot[place], slot[lead]), min(slot[place], slot[lead])
+            ratio = LN10 * (row[place] - row[lead])
+            more, slope, stiffness = law.student_cost(ratio, own[law.RATIO + at], own[law.SCATTER + at])
+            cost += more
+            _add_prior(work, n, slot[place], LN10 * slope, LN10**2 * stiffness)
+            _add_prior(work, n, slot[lead], -LN10 * slope, LN10**2 * stiffness)
+            if j >= 0 and i < n:
+                work.normal[i * n + j] -= LN10**2 * stiffness
+    return cost
+
+
 @helper
 def evaluate(scene: Scene, problem: Problem, work: Workspace, theta: np.ndarray, n: int, tolerance: float) -> float:
     """χ² plus the priors, and with n > 0 the normal equations of the first n free parameters."""
@@ -188,7 +222,7 @@ def evaluate(scene: Scene, problem: Problem, work: Workspace, theta: np.ndarray,
         rendering = render(scene, theta, index, first, stop, tolerance, np.int64(EVERY_COLUMN))
         squares, contrast = widen(zeros()), np.float32(1 - theta[at + ZERO])
         for pixel in range(first, stop, WIDTH):
-            weight, level = load(problem.weight, pixel), _continuum(theta, at, load(scene.abscissa, pixel))
+            weight, level = load(problem.weight, pixel), continuum(theta, at, load(scene.abscissa, pixel))
             model = level * (1.0 - contrast * load(scene.depth, pixel))
             residual = leading((load(problem.flux, pixel) - model) * weight, stop - pixel)
             store(work.residual, pixel, residual)
@@ -217,13 +251,14 @@ def evaluate(scene: Scene, problem: Problem, work: Workspace, theta: np.ndarray,
                 for k in range(len(places)):
                     _add_slope(work, slot[places[k]], n, planes[k], factors[k], low, high)
         _accumulate(work, n)
-    for place in range(len(theta)):
-        stiffness, excess, i = problem.limits[place, STIFFNESS], theta[place] - problem.limits[place, KNEE], slot[place]
-        if stiffness > 0 and (place < scene.head or excess > 0):
-            chi2 += stiffness * excess**2
-            if 0 <= i < n:
-                work.gradient[i] -= stiffness * excess
-                work.normal[i * n + i] += stiffness
+    for place in range(scene.head):
+        stiffness = problem.limits[place, STIFFNESS]
+        if stiffness > 0:
+            chi2 += stiffness * theta[place] ** 2
+            _add_prior(work, n, slot[place], stiffness * theta[place], stiffness)
+    if problem.population.shape[1]:
+        for cloud in range(scene.head, len(theta), scene.stride):
+            chi2 += _gas_cost(problem.population, slot[cloud:], work, theta[cloud : cloud + scene.stride], n)
     return chi2
 
 

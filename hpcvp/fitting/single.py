@@ -56,7 +56,7 @@ _LEAST_EVIDENCE = 12.0
 _SUSPECT_INSIDE, _SUSPECT_OUTSIDE, _SUSPECT_CHI2_SIGMAS = 2.7, 4.5, 2.5
 
 _chi2_sigmas, _penalty = inlined(verdicts.chi2_sigmas), inlined(criteria.spic_penalty)
-_tolerance_for = inlined(likelihood.tolerance_for)
+_tolerance_for, _is_unresolved = inlined(likelihood.tolerance_for), inlined(verdicts.is_unresolved)
 
 
 class _Context(NamedTuple):
@@ -236,7 +236,7 @@ def _estimate(context: _Context, theta: np.ndarray, dof: int, tolerance: float) 
     )
     is_dark = theta[head + COLUMN] + math.log10(scene.lines[0]["opacity"] / theta[head + B]) > 0
     found |= flags.LOWER_LIMIT * (is_open and is_dark)
-    found |= flags.UNRESOLVED * (summary[1, LOW] - 0.5 * summary[1, DEVIATION] < problem.limits[head + B, LOWER])
+    found |= flags.UNRESOLVED * _is_unresolved(summary[1, LOW], summary[1, DEVIATION], problem.limits[head + B, LOWER])
     return chi2, found | flags.MULTIPLE * _prefers_two_clouds(context, theta, dof, tolerance)
 
 
@@ -304,7 +304,7 @@ def _measure(
             found |= (flags.POOR_FIT | flags.OUTSIDE_MODEL) * (_misfit(context, chi2, dof) > POOR_SIGMAS)
             margin = summary[2, DEVIATION] if summary[2, DEVIATION] > 0 else 0.1
             found |= flags.LOWER_LIMIT * (summary[2, MEAN] + 2 * margin > limits[head + COLUMN, UPPER])
-            found |= flags.UNRESOLVED * (summary[1, LOW] - 0.5 * summary[1, DEVIATION] < limits[head + B, LOWER])
+            found |= flags.UNRESOLVED * _is_unresolved(summary[1, LOW], summary[1, DEVIATION], limits[head + B, LOWER])
         _equivalent_width(context, theta[head + V], score)
         for label in range(3):
             for column, source in enumerate((MEAN, DEVIATION, LOW, HIGH)):
@@ -355,7 +355,7 @@ class SingleCloudFitter:
         if box is not None:
             boxed.limits[places, :2] = box
         self._unresolved = C_KMS / resolution > UNRESOLVED_FWHM_KMS
-        self._bench = _Context(
+        self._context = _Context(
             scene,
             boxed,
             wide,
@@ -371,7 +371,7 @@ class SingleCloudFitter:
     def __call__(self, flux: np.ndarray, error: np.ndarray, proposal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """``estimate`` (n, 3, 4) and SCORES, from a ``proposal`` (n, 3, 3) whose rows are in ESTIMATED's order."""
         estimate, scores = blank_results(len(flux))
-        _measure(self._bench, flux, error, np.ascontiguousarray(proposal), estimate, scores)
+        _measure(self._context, flux, error, np.ascontiguousarray(proposal), estimate, scores)
         if self._unresolved:
             scores["flags"][np.isfinite(estimate[:, 1, 0])] |= flags.UNRESOLVED
         return estimate, scores

@@ -46,7 +46,7 @@ def cholesky(matrix: np.ndarray, at: int, n: int) -> None:
 
 
 @inlined
-def _substitute(factor: np.ndarray, x: np.ndarray, n: int) -> None:
+def substitute(factor: np.ndarray, x: np.ndarray, n: int) -> None:
     """Overwrite x with (L·Lᵀ)⁻¹·x."""
     for i in range(n):
         row, value = factor[i * n :], x[i]
@@ -123,7 +123,7 @@ def _propose(work: Workspace, n: int, damping: float) -> tuple[float, float]:
                 work.factor[i * n + j] = value
             work.factor[i * n + i] += damping / state[i]["scale"] ** 2
         cholesky(work.factor, 0, n)
-        _substitute(work.factor, step, n)
+        substitute(work.factor, step, n)
         crossed = False
         for i in range(n):
             if state[i]["held"]:
@@ -220,4 +220,4 @@ def invert(problem: Problem, work: Workspace, n: int) -> None:
         row = work.covariance[i * n :]
         for j in range(n):
             row[j] = 1.0 if i == j else 0.0
-        _substitute(work.factor, row, n)
+        substitute(work.factor, row, n)

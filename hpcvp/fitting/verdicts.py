@@ -20,3 +20,8 @@ def chi2_sigmas(chi2: float, dof: float) -> float:
     """How many Gaussian σ a χ² lies above its expectation (Wilson and Hilferty's cube root)."""
     spread = 2 / (9 * max(dof, 1))
     return ((chi2 / max(dof, 1)) ** (1 / 3) - 1 + spread) / math.sqrt(spread)
+
+
+def is_unresolved(b_lo: float, b_err: float, narrowest: float) -> bool:
+    """Whether a line's width reaches the ``narrowest`` allowed within 1.5σ, and so is not bounded from below."""
+    return b_lo - 0.5 * b_err < narrowest

@@ -30,8 +30,8 @@ HIGH_IONS = frozenset({"CIV", "SiIV", "NV", "OVI"})
 # MnII and AlIII spread over more than 1 km/s, which always shows in b.
 _ISOTOPE_RESOLUTION = 100_000
 _ALWAYS_SPLIT_KMS = 0.8
-# No isotope or hyperfine part lies further than this from its whole line.
-_PART_REACH_KMS = 30.0
+#: No isotope or hyperfine part lies further than this from its whole line.
+PART_REACH_KMS = 30.0
 _COLUMNS = {
     "ion": ("species",),
     "wavelength": ("wave", "lambda", "wrest"),
@@ -134,7 +134,7 @@ def _built_in() -> list[Transition]:
 
 
 def _same_line(one: Transition, other: Transition) -> bool:
-    return one.ion == other.ion and abs(one.position - other.position) < _PART_REACH_KMS
+    return one.ion == other.ion and abs(one.position - other.position) < PART_REACH_KMS
 
 
 def _read_table(path: Path, known: dict[str, Transition]) -> list[Transition]:

@@ -85,6 +85,29 @@ def _build_taps(scene: Scene, index: int, level: int, first: int, stop: int) -> 
             store(scene.taps, tap, load(scene.taps, tap) * norm)
 
 
+@inlined
+def line_shape(line: np.void, b: float, thermal: float, column: float) -> tuple[float, float, float]:
+    """The b, the central optical depth and the damping parameter of a line, in a cloud with this N of its ion."""
+    if thermal > 0:
+        b *= math.sqrt(1 + thermal * (line["mass_ratio"] - 1))
+    return b, column * line["opacity"] / b, line["damping"] / b
+
+
+@inlined
+def wing_reach(tau: float, a: float, tolerance: float) -> float:
+    """The x² at which the damping wing, a·τ₀/(√π·x²), falls to ``tolerance``."""
+    return tau * a / (math.sqrt(math.pi) * tolerance) + 2
+
+
+@inlined
+def convolved(taps: np.ndarray, at: int, fine: np.ndarray, sample: int, count: int) -> float:
+    """One pixel's sum over ``count`` samples of a fine grid."""
+    summed = zeros()
+    for tap in range(0, count, WIDTH):
+        summed += load(taps, at + tap) * load(fine, sample + tap)
+    return total(summed)
+
+
 @helper
 def _place_profiles(
     scene: Scene, theta: np.ndarray, index: int, low: float, high: float, tolerance: float, only: int
@@ -103,9 +126,8 @@ def _place_profiles(
             if line["ion"] != ion:
                 ion, column = line["ion"], math.exp(LN10 * theta[place])
             centre = line["position"] + theta[cloud + V] + shift + line["drift"] * theta[ALPHA]
-            b = theta[cloud + B] * math.sqrt(1 + theta[cloud + THERMAL] * (line["mass_ratio"] - 1))
-            tau, a = column * line["opacity"] / b, line["damping"] / b
-            wing = tau * a / (math.sqrt(math.pi) * tolerance) + 2  # x² at which a·τ₀/(√π·x²) is the tolerance
+            b, tau, a = line_shape(line, theta[cloud + B], theta[cloud + THERMAL], column)
+            wing = wing_reach(tau, a, tolerance)
             away = max(low - centre, centre - high, 0.0) / b
             if away * away > max(wing, 36.0):
                 continue
@@ -186,10 +208,7 @@ def render(
 
     at = grid["offset"] + (first - segment["first"]) * taps
     for pixel in range(first, stop):
-        sample, summed = _first_sample(scene, segment, per_step, pixel), zeros()
-        for tap in range(0, taps, WIDTH):
-            summed += load(scene.taps, at + tap) * load(fine, sample + tap)
-        depth[np.uint64(pixel)] = total(summed)
+        depth[np.uint64(pixel)] = convolved(scene.taps, at, fine, _first_sample(scene, segment, per_step, pixel), taps)
         at += taps
     return Rendering(index, level, first, stop, count)
 
@@ -253,6 +272,15 @@ def render_all(scene: Scene, theta: np.ndarray, tolerance: float) -> None:
 @kernel
 def _render_all(scene: Scene, theta: np.ndarray) -> None:
     render_all(scene, theta, TOLERANCE)
+
+
+@kernel
+def pixel_taps(scene: Scene, index: int, level: int, samples: np.ndarray) -> None:
+    """Fill ``scene.taps`` for all of a segment on one grid, and ``samples`` with each pixel's first."""
+    segment = scene.segments[index]
+    _build_taps(scene, index, level, segment["first"], segment["stop"])
+    for pixel in range(segment["first"], segment["stop"]):
+        samples[pixel] = _first_sample(scene, segment, 1 / scene.grids[index, level]["step"], pixel)
 
 
 def transmission(scene: Scene, theta: np.ndarray) -> np.ndarray:

@@ -76,6 +76,7 @@ class Observation(NamedTuple):
     file: int = 0
     noise_pixel: float = 1.0
     noise_line: float = 1.0
+    line_density: float = 3e-4  # unrelated lines to each km/s nearby; by default, as redward of a quasar's forest
 
 
 class Scene(NamedTuple):
@@ -96,11 +97,22 @@ class Scene(NamedTuple):
     depth: np.ndarray  # 1 − flux in each pixel
 
 
-def build_scene(stretches: Sequence[Stretch], ions: Sequence[str], *, max_clouds: int, isotopes: bool = False) -> Scene:
-    """Lay out ``stretches`` for clouds that hold ``ions``. ``isotopes`` splits lines at any resolution."""
+def build_scene(
+    stretches: Sequence[Stretch],
+    ions: Sequence[str],
+    *,
+    max_clouds: int,
+    isotopes: bool = False,
+    lead_mass: float | None = None,
+) -> Scene:
+    """Lay out ``stretches`` for clouds that hold ``ions``. ``isotopes`` splits lines at any resolution.
+
+    ``lead_mass`` is needed only if no line of the first ion is among them.
+    """
     segments = np.zeros(len(stretches), SEGMENT)
     grids = np.zeros((len(stretches), _MAX_LEVELS), GRID)
-    lead_mass = next((line.mass for stretch in stretches for line in stretch.lines if line.ion == ions[0]), 1.0)
+    masses = (line.mass for stretch in stretches for line in stretch.lines if line.ion == ions[0])
+    lead_mass = lead_mass or next(masses, 1.0)
     rows: list[tuple] = []
     sigmas = [np.broadcast_to(lsf_sigma_kms(stretch.resolution), stretch.position.shape) for stretch in stretches]
     pixels = pool = samples = 0

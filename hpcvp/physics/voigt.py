@@ -7,14 +7,14 @@ from hpcvp.physics.lanes import Lanes, least, nearest, power_of_two, with_sign
 OPACITY = 1.497364e-15
 #: Beyond this damping parameter the third-order series loses the promised accuracy of 1e-4 in flux.
 MAX_DAMPING = 0.12
-# exp(−40) is nothing beside any flux, and stopping there keeps products clear of slow denormal numbers.
-_DEEPEST = 40.0
+#: exp(−40) is nothing beside any flux, and stopping there keeps products clear of slow denormal numbers.
+DEEPEST = 40.0
 
 
 @inlined
 def decay(x: Lanes) -> Lanes:
     """exp(−x) for x ≥ 0, to 2e-7. The polynomial is a least-squares fit to 2**f on Chebyshev nodes in ±½."""
-    exponent = least(x, _DEEPEST) * -1.4426950408889634
+    exponent = least(x, DEEPEST) * -1.4426950408889634
     whole = nearest(exponent)
     f = exponent - whole
     series = 0.693146855 + f * (0.240222373 + f * (0.0555089347 + f * (0.00967174403 + f * 0.00132186978)))
@@ -42,7 +42,7 @@ def voigt(a: float, x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     for x up to 3000, with errors below 3.2e-5·(|G| + E/0.08).
     """
     s = x * x
-    core = least(s, _DEEPEST)
+    core = least(s, DEEPEST)
     gauss = decay(core)
     t = 7.0 / (s + 7.0)
     w1, w2, w3, w4, w5, w6 = 0.0805995081, 0.0981134939, 0.110209176, 0.297091126, -0.536561993, 1.727444

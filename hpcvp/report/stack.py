@@ -26,6 +26,7 @@ class Panel(NamedTuple):
     clouds: Sequence[np.ndarray]
     ticks: Sequence[float]
     interlopers: Sequence[float] = ()
+    band: tuple[np.ndarray, np.ndarray] | None = None
 
 
 def draw_stack(path: Path, title: str, panels: Sequence[Panel], limits: tuple[float, float]) -> tuple[int, int]:
@@ -75,6 +76,8 @@ def _draw_panel(axes: Axes, panel: Panel, limits: tuple[float, float]) -> None:
     axes.plot(x, flux, color=DATA, lw=0.8, drawstyle="steps-mid")
     own = [np.column_stack([x, np.where(cloud < 1 - 0.1 * noise, cloud, np.nan)]) for cloud in panel.clouds]
     axes.add_collection(LineCollection(own, colors=CLOUD, linewidths=0.7, alpha=0.7))
+    if panel.band is not None:
+        axes.fill_between(x, *panel.band, color=MODEL, alpha=0.35, lw=0)
     axes.plot(x, panel.model, color=MODEL, lw=1.2)
     for ticks, colour in ((panel.ticks, CLOUD), (panel.interlopers, INTERLOPER)):
         axes.vlines(ticks, top, top + 0.1 * span, color=colour, lw=1.3)

@@ -101,9 +101,33 @@ class Search:
         ranges = np.array(
             [row for row in features.position[faint - (0, 1)] - strong.position if is_near(*row)]
         ).reshape(-1, 2)
-        return Absorber(
-            ion, ranges, math.nan, float(ranges.mean()) if len(ranges) else centre, strong is weak and len(ranges) > 0
-        )
+        seen = self._with_half_seen(np.vstack([ranges, (centre, centre)]), strong, weak)[len(ranges) + 1 :]
+        is_detected = strong is weak and len(ranges) > 0 or any(is_near(*row) for row in seen)
+        ranges = np.vstack([ranges, seen]) if is_detected or len(ranges) else ranges
+        return Absorber(ion, ranges, math.nan, float(ranges.mean()) if len(ranges) else centre, is_detected)
+
+    def _with_half_seen(self, ranges: np.ndarray, strong: Transition, weak: Transition) -> np.ndarray:
+        """An absorber's ranges, and after them the features beside it in one member where the other has no data."""
+        features, found = self._features, []
+        ends = features.position[features.regions - (0, 1)]
+        for line, other in ((strong, weak), (weak, strong)):
+            for row in (
+                ends[abs(ends.mean(axis=1) - line.position - ranges.mean()) < _FURTHEST_LINK_KMS] - line.position
+            ):
+                if features.at(features.covered, other.position + np.linspace(row[0], row[1], 9), 0).mean() < 0.5:
+                    found.append(row)
+        for row in sorted(found, key=lambda row: abs(row.mean() - ranges.mean())):
+            apart = max(row[0] - ranges.max(), ranges.min() - row[1])
+            gap = abs(weak.position - strong.position)
+            is_image = (
+                gap
+                and (
+                    abs(abs(row.mean() - ranges.mean(axis=1)) - gap) < np.diff(ranges)[:, 0] / 2 + features.sigma
+                ).any()
+            )
+            if apart < LINK_KMS and not is_image:
+                ranges = np.vstack([ranges, row])
+        return ranges
 
     def _with_partner(self, regions: np.ndarray, strong: Transition, weak: Transition) -> np.ndarray:
         """The regions inside which the ``weak`` member reaches 3σ."""
@@ -208,6 +232,7 @@ class Search:
                 if other.strong.ion == ion and other.low < high + SELECT_KMS and other.high > low - SELECT_KMS
             ]
             ranges = np.unique([(other.low, other.high) for other in close + [other for other, _ in group]], axis=0)
+            ranges = self._with_half_seen(ranges, best.strong, best.weak)
             centre = max(best.peaks, key=lambda peak: peak.evidence).centre
             absorbers.append(Absorber(ion, ranges, 1 / (1 + math.exp(-max(odds, -50))), centre))
         return absorbers

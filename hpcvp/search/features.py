@@ -1,5 +1,7 @@
 """A normalised spectrum as the search sees it: smoothed depths, their significance, and how crowded it is."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -79,3 +81,13 @@ class Features:
         """How many absorption lines lie between two positions."""
         first, stop = self._lines.searchsorted((low, high))
         return int(stop - first)
+
+    def line_density(self, own: Sequence[np.ndarray]) -> float:
+        """Unrelated lines to each km/s, near an absorber's ``own`` ranges of (low, high) and outside them.
+
+        For each line that shows, one more is taken to be too weak to; and where none shows, there may still be one.
+        """
+        middle = float(np.mean(own))
+        count = self.lines_between(middle - self.crowd_kms, middle + self.crowd_kms)
+        count -= sum(self.lines_between(*ends) for ends in own)
+        return (max(count, 0) + 1) / self.crowd_kms

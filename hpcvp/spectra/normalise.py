@@ -12,7 +12,7 @@ from hpcvp.spectra import noise
 from hpcvp.spectra.continuum import find_continuum
 from hpcvp.spectra.spectrum import Spectrum
 
-_SPIKE_SIGMAS, _SPIKE_EDGE_SIGMAS = 4.5, 2.0
+SPIKE_SIGMAS, _SPIKE_EDGE_SIGMAS = 4.5, 2.0
 # Errors further than this factor from the scatter are not errors at all.
 _WORST_FACTOR = 12.0
 # Below this S/N a pixel has no continuum to speak of.
@@ -81,25 +81,51 @@ def normalise(spectrum: Spectrum) -> Normalised:
         per_pixel = per_line = np.ones(len(flux))
     else:
         per_pixel = noise.local_scale(deviates[clean], clean, len(flux), size, per_value=1, prior=overall)
-        valid &= ~_spikes(deviates / per_pixel) & (flux > _LOWEST_FLUX - _SPIKE_SIGMAS * error * per_pixel)
+        valid &= ~_spikes(deviates / per_pixel) & (flux > _LOWEST_FLUX - SPIKE_SIGMAS * error * per_pixel)
         sums, places = noise.line_deviates(flux, error, valid & ~absorbed, size)
         per_line = noise.local_scale(sums, places, len(flux), size, per_value=4, prior=overall)
     error = np.where(valid, error * per_line, 0)
+    return _with_gaps_marked(
+        Normalised(
+            position, width, flux, error, spectrum.resolution, continuum * unit, per_pixel, per_line, spectrum.name
+        ),
+        size,
+    )
+
+
+def _with_gaps_marked(spectrum: Normalised, most: int) -> Normalised:
+    """With up to ``most`` pixels without data at each side of a gap, so that nothing is carried across it."""
+    position, width = spectrum.position, spectrum.width
+    sizes = np.maximum(width[1:], width[:-1])
+    missing = np.rint(np.diff(position) / sizes).astype(int) - 1
+    if not (gaps := np.flatnonzero(missing > 0)).size:
+        return spectrum
+    counts = np.minimum(missing[gaps], 2 * most)
+    before = np.repeat(gaps, counts)
+    number = np.arange(len(before)) - np.repeat(np.cumsum(counts) - counts, counts)
+    number += (missing[before] - 2 * most).clip(0) * (number >= most)
+    added = {
+        "flux": 1.0,
+        "error": 0.0,
+        "position": position[before] + np.diff(position)[before] * (number + 1) / (missing[before] + 1),
+    }
+    arrays = {name: values for name, values in vars(spectrum).items() if name != "name"}
     return Normalised(
-        position, width, flux, error, spectrum.resolution, continuum * unit, per_pixel, per_line, spectrum.name
+        name=spectrum.name,
+        **{name: np.insert(values, before + 1, added.get(name, values[before])) for name, values in arrays.items()},
     )
 
 
 def _towering(flux: np.ndarray, error: np.ndarray) -> np.ndarray:
     """Pixels far above the spectrum three pixels to either side, which would pull up the continuum."""
     towering = np.zeros(len(flux), bool)
-    towering[3:-3] = flux[3:-3] - np.maximum(flux[:-6], flux[6:]) > _SPIKE_SIGMAS * error[3:-3]
+    towering[3:-3] = flux[3:-3] - np.maximum(flux[:-6], flux[6:]) > SPIKE_SIGMAS * error[3:-3]
     return towering
 
 
 def _spikes(deviates: np.ndarray) -> np.ndarray:
-    """Runs of pixels above the continuum that reach _SPIKE_SIGMAS. Negative flux is data, and stays."""
+    """Runs of pixels above the continuum that reach SPIKE_SIGMAS. Negative flux is data, and stays."""
     spikes, high = np.zeros(len(deviates), bool), runs(deviates > _SPIKE_EDGE_SIGMAS)
-    for first, stop in high[np.maximum.reduceat(deviates, high[:, 0]) > _SPIKE_SIGMAS] if len(high) else ():
+    for first, stop in high[np.maximum.reduceat(deviates, high[:, 0]) > SPIKE_SIGMAS] if len(high) else ():
         spikes[first:stop] = True
     return spikes

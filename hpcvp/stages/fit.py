@@ -1,5 +1,6 @@
 """``fit``: spectra → catalogue."""
 
+import json
 import logging
 import shutil
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import Any
 from hpcvp.analysis.job import make_job
 from hpcvp.analysis.proposal import network_digest
 from hpcvp.errors import InputError
+from hpcvp.fitting.prior import BELIEFS
 from hpcvp.parallel.team import Team
 from hpcvp.spectra import sources, survey
 from hpcvp.spectra.sources import Sightline
@@ -18,8 +20,8 @@ from hpcvp.store import catalogue
 from hpcvp.store.gather import gather_catalogue
 from hpcvp.store.journal import Tables
 from hpcvp.store.output import Output
-from hpcvp.store.schema import fit_tables
 from hpcvp.store.stamp import make_stamp
+from hpcvp.store.tables import fit_tables
 
 log = logging.getLogger(__name__)
 # Room for ":" and a target's name after a file's name.
@@ -51,8 +53,9 @@ def fit(
     """Fit the absorbers at redshifts ``z`` in some spectra, or search for them; write the catalogue ``out``,
     and return it.
 
-    The options are those of ``hpcvp fit``; ``settings`` are ``criterion``, ``start``, ``widths``, ``companions``,
-    ``alpha`` and ``seed``. A sightline that fails gets a row that says why, unless all do. Collective over ``comm``.
+    The options are those of ``hpcvp fit``; ``settings`` are ``method``, ``effort``, ``criterion``, ``start``,
+    ``widths``, ``companions``, ``alpha`` and ``seed``. A sightline that fails gets a row that says why, unless all do.
+    Collective over ``comm``.
     """
     team, extra = Team(comm), [Path(path) for path in (atomic, components, manifest) if path]
     job = make_job(atomic, components, inject, settings)
@@ -77,7 +80,8 @@ def fit(
             max(len(text.encode(errors="replace")) for text in texts)
             for texts in zip(*((each.name, each.source) for each in sightlines), strict=True)
         ]
-        return make_stamp(catalogue.KIND, None, options, files), fit_tables(widths[0] + _TARGET_BYTES, widths[1])
+        stamp = make_stamp(catalogue.KIND, None, options, files) | {"prior": json.dumps(BELIEFS.record())}
+        return stamp, fit_tables(widths[0] + _TARGET_BYTES, widths[1])
 
     stamp, types = team.on_root(plan)
     job = job.for_sightlines(team.on_root(lambda: sum(map(len, pieces))))

@@ -116,6 +116,16 @@ def _stack(view: StoredAbsorber) -> tuple[list[Panel], tuple[float, float]]:
                 ticks = list(log_velocity(loose["wavelength"]) - rest - line.position) if len(loose) else []
                 label = line.name + f" (file {window.file + 1})" * several
                 panels.append(
-                    Panel(label, velocity, window.flux, window.error, window.model, clouds, list(own["v"]), ticks)
+                    Panel(
+                        label,
+                        velocity,
+                        window.flux,
+                        window.error,
+                        window.model,
+                        clouds,
+                        list(own["v"]),
+                        ticks,
+                        window.band,
+                    )
                 )
     return panels, (low, high)

@@ -13,8 +13,8 @@ from hpcvp.store.doublets import open_doublets
 from hpcvp.store.gather import gather_catalogue
 from hpcvp.store.model import open_model
 from hpcvp.store.output import Output
-from hpcvp.store.schema import predict_tables
 from hpcvp.store.stamp import make_stamp
+from hpcvp.store.tables import predict_tables
 
 # Pixels of one member in a piece, which takes a second or less.
 _PIECE_PIXELS = {"network": 16384 * 226, "fit": 8192 * 226, "posterior": 2048 * 226}

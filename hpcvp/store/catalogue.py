@@ -14,8 +14,8 @@ import numpy as np
 from hpcvp import flags
 from hpcvp.errors import InputError
 from hpcvp.store.journal import Tables
-from hpcvp.store.schema import unit_of
 from hpcvp.store.stamp import attributes, missing_parts, read_hdf5, write_hdf5
+from hpcvp.store.tables import unit_of
 
 KIND = "catalogue"
 _REFERENCES = {"system": "systems", "first_pixel": "pixels"}

@@ -8,7 +8,7 @@ import numpy as np
 
 from hpcvp.store.catalogue import Catalogue, as_astropy, from_columns
 from hpcvp.store.delimited import inert, write_csv
-from hpcvp.store.schema import unit_of
+from hpcvp.store.tables import unit_of
 
 
 def _blocks(result: Catalogue, table: str) -> Iterator[np.ndarray]:

@@ -19,7 +19,7 @@ import numpy as np
 from hpcvp.errors import InputError, one_line
 from hpcvp.version import VERSION
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 #: The stamp of a result that is a folder.
 STAMP_FILE = "hpcvp.json"
 _LONGEST_COMMAND = 10_000

@@ -1,15 +1,15 @@
 """Rough pruning, for labelling simulations by the hundred thousand.
 
-It keeps 96% of the clouds that ``Decomposition.prune`` does, in a sixth of the time.
+It keeps nearly the clouds that ``Decomposition.prune`` does, with far fewer trials.
 """
 
 import numpy as np
 
+from hpcvp.fitting import fit as fitting
 from hpcvp.fitting.decompose import Decomposition
-from hpcvp.fitting.engine import Engine, Model
-from hpcvp.fitting.moves import SURE, merged
+from hpcvp.fitting.moves import DOUBTFUL, column_snr2
 from hpcvp.fitting.solver import Effort
-from hpcvp.physics.scene import B, V
+from hpcvp.physics.clouds import Clouds
 
 _ROUGH = Effort(8, 1.0)
 # A cloud is merged into a neighbour nearer than this share of their widths and the LSF's, and otherwise dropped.
@@ -18,24 +18,21 @@ _OVERLAPPING = 0.7
 _MOST_LOSS = 30.0
 
 
-def thin_out(engine: Engine, search: Decomposition, clouds: np.ndarray) -> np.ndarray:
+def thin_out(search: Decomposition, clouds: Clouds) -> Clouds:
     """``clouds``, fitted and pruned with one trial a cloud, the least sure first."""
-    model = engine.fit(Model(np.zeros(engine.scene.head), clouds), _ROUGH, calibrate=False)
-    score, column_snr2, spared = (
-        search.judge.score(model),
-        search.proposer.column_snr2(model),
-        np.zeros(len(clouds), bool),
-    )
-    while (doubtful := np.flatnonzero((column_snr2 < SURE) & ~spared)).size:
-        cloud, clouds = doubtful[column_snr2[doubtful].argmin()], model.clouds.copy()
-        apart = abs(clouds[:, V] - clouds[cloud, V]) / (clouds[:, B] + clouds[cloud, B] + engine.sigma)
+    fit = fitting.fit(search.data, clouds, search.prior, effort=_ROUGH, calibrate=False)
+    score, snr2, spared = search.judge.score(fit), column_snr2(fit), np.zeros(len(clouds), bool)
+    while (doubtful := np.flatnonzero((snr2 < DOUBTFUL) & ~spared)).size:
+        cloud, clouds = doubtful[snr2[doubtful].argmin()], fit.clouds.copy()
+        apart = abs(clouds.v - clouds.v[cloud]) / (clouds.b + clouds.b[cloud] + search.data.sigma)
         apart[cloud] = np.inf
         if apart.min() < _OVERLAPPING:
-            clouds[apart.argmin()] = merged(clouds[[cloud, apart.argmin()]])
-        effort = _ROUGH._replace(target=model.chi2 + _MOST_LOSS)
-        trial = engine.fit(Model(model.head, np.delete(clouds, cloud, axis=0)), effort, calibrate=False)
+            clouds.rows[apart.argmin()] = clouds[[cloud, apart.argmin()]].merged().rows
+        trial = fit.refit(
+            clouds.without(cloud), _ROUGH._replace(target=fit.solution.cost + _MOST_LOSS), calibrate=False
+        )
         if (new := search.judge.score(trial)) < score:
-            model, score, column_snr2, spared = trial, new, search.proposer.column_snr2(trial), np.delete(spared, cloud)
+            fit, score, snr2, spared = trial, new, column_snr2(trial), np.delete(spared, cloud)
         else:
             spared[cloud] = True
-    return model.clouds
+    return fit.clouds

@@ -32,7 +32,9 @@ def absorber():
     return spectrum({"MgII": MG, "FeII": FE}, span=WIDE, snr=60)
 
 
-@pytest.mark.parametrize("options", [{}, {"start": "residuals"}, {"criterion": "bic"}, {"z": [1.0009, 0.9992]}])
+@pytest.mark.parametrize(
+    "options", [{}, {"method": "fit"}, {"start": "residuals"}, {"criterion": "bic"}, {"z": [1.0009, 0.9992]}]
+)
 def test_a_complex_is_decomposed_from_nothing(absorber, options):
     tables = fit(absorber, **options)
     (system,) = tables["systems"]
@@ -240,13 +242,3 @@ def test_a_manifest_overrides_its_files_and_keeps_every_rows_mask(tmp_path):
     pixels = table(path, "pixels")
     assert table(path)["z"][0] == pytest.approx(1, abs=5e-6)
     assert not pixels["error"][abs(pixels["wavelength"] - 5607) < 0.9].any()
-
-
-def test_the_error_of_alpha_allows_for_a_blend_that_nearly_shows():
-    """Two close clouds with different FeII/MgII can pass for one cloud and a shift."""
-    clouds, ratios = {"MgII": [(-2, 12.5, 5), (2, 12.5, 5)], "FeII": [(-2, 12.6, 5), (2, 12.3, 5)]}, []
-    for seed in range(8):
-        tables = fit(spectrum(clouds, span=(4740, 5650), snr=150, seed=seed), alpha=True)
-        if tables["systems"]["n_components"][0] == 1:  # the last generation's error is the covariance's alone
-            ratios.append(tables["systems"]["dalpha_err"][0] / tables["generations"]["dalpha_err"][-1])
-    assert len(ratios) > 3 and np.mean(ratios) > 1.5

@@ -33,15 +33,23 @@ def test_version_1_catalogues_open_whole(tmp_path):
     assert np.isfinite(metrics["logn"]["rms"])
 
 
+def test_a_version_2_catalogue_opens_whole(tmp_path):
+    path = OLD.with_name("format-2") / "fit.h5"
+    assert len(Table.read(path, path="samples")) >= 100 and "1 absorber" in hpcvp.info(path)
+    assert hpcvp.export(path, tmp_path / "cat.fits").exists() and list(
+        hpcvp.plot(path, tmp_path / "figures").glob("*.png")
+    )
+
+
 @pytest.mark.parametrize("name", ["doublets/shard-0000000.h5", "fit.h5", "model"])
 def test_a_newer_format_is_refused_by_name(tmp_path, name):
     path = shutil.copytree(OLD, tmp_path / "new") / name
     if path.is_dir():
         (path / "hpcvp.json").write_text(
-            (path / "hpcvp.json").read_text().replace('"format_version": 1', '"format_version": 2')
+            (path / "hpcvp.json").read_text().replace('"format_version": 1', '"format_version": 99')
         )
     else:
         with h5py.File(path, "r+") as file:
-            file.attrs["format_version"] = 2
-    with pytest.raises(hpcvp.InputError, match=f"{path.name}: has format version 2.*upgrade"):
+            file.attrs["format_version"] = 99
+    with pytest.raises(hpcvp.InputError, match=f"{path.name}: has format version 99.*upgrade"):
         hpcvp.info(path)

@@ -1,0 +1,1 @@
+"""A reversible-jump sampler of whole absorbers."""
