@@ -124,7 +124,7 @@ def _source_hash(package: Path) -> str:
 
 @functools.cache
 def _explain_wait() -> None:
-    log.info("compiling kernels for this machine; this happens once and takes up to half a minute")
+    log.info("compiling kernels for this machine; this happens once and takes up to a minute")
 
 
 @contextlib.contextmanager
