@@ -22,14 +22,12 @@ from hpcvp.fitting.decompose import Decomposition
 from hpcvp.fitting.fit import Fit
 from hpcvp.fitting.measure import Measurement, measure
 from hpcvp.fitting.posterior import Budget, Posterior, sample
-from hpcvp.physics.atomic import C_KMS, COMPANIONS, HIGH_IONS, UNKNOWN
-from hpcvp.search.candidates import Absorber
+from hpcvp.physics.atomic import C_KMS, HIGH_IONS, UNKNOWN
+from hpcvp.search.candidates import SURE, Absorber
 from hpcvp.search.path import NEAR_QUASAR_KMS
 from hpcvp.store.listed import ListedCloud
-from hpcvp.store.records import Component, Generation, System
+from hpcvp.store.records import Component, Generation, System, Total
 
-#: A found absorber below this confidence is flagged doubtful.
-SURE = 0.95
 _CHOICES = {
     "method": ("posterior", "fit"),
     "criterion": CRITERIA,
@@ -49,6 +47,8 @@ class Settings:
     start: str = "network"
     widths: str = "auto"
     companions: bool = True
+    also: tuple[str, ...] = ()
+    skip_line: tuple[str, ...] = ()
     alpha: bool = False
     effort: float = 1.0
     seed: int = 0
@@ -114,59 +114,104 @@ def _is_confirmed(found: Measurement) -> bool:
     system = found.system
     if system.flags & flags.UNRESOLVED and not system.ew_rest > _CONFIRMED_WIDTH * system.ew_rest_err:
         return False
+    # A member under another absorber's line cannot show as it would alone.
+    sigmas = [max(found.member_sigmas[:2], default=0)] if found.is_crossed else found.member_sigmas
     return not system.flags & (flags.NOT_DETECTED | flags.NO_DATA) and all(
-        sigmas > least for sigmas, least in zip(found.member_sigmas, _CONFIRMED_SIGMAS, strict=False)
+        each > least for each, least in zip(sigmas, _CONFIRMED_SIGMAS, strict=False)
     )
 
 
-def fit_absorber(
-    prepared: Prepared, absorber: Absorber, settings: Settings, listed: Sequence[ListedCloud], *, must_show: bool
-) -> AbsorberRows | None:
-    """An absorber's records. ``listed`` clouds are refitted, with none added or removed."""
-    others = [cloud.ion for cloud in listed if cloud.ion != UNKNOWN] or COMPANIONS.get(
-        absorber.ion, ()
-    ) * settings.companions
-    wanted = list(dict.fromkeys([absorber.ion, *others]))
-    observations, offsets, left_out = prepared.observe(
-        absorber, wanted, needs_q=settings.alpha, every_line=bool(listed)
-    )
+class Observed(NamedTuple):
+    """An absorber's data, the offset given to each file, and whether any file was left out."""
+
+    data: AbsorberData
+    offsets: dict[int, float]
+    has_left_out: bool
+
+
+def observed(
+    prepared: Prepared,
+    absorber: Absorber,
+    ions: Sequence[str],
+    settings: Settings,
+    light: cutout.Light | None,
+    *,
+    is_listed: bool = False,
+) -> Observed | None:
+    """None if no line of the lead ion has pixels."""
+    table = prepared.table.without(settings.skip_line, without_q=settings.alpha)
+    needed = ions if is_listed else [absorber.ion, *settings.also]
+    observations, offsets, left_out = prepared.observe(absorber, ions, table, needed, light, every_line=is_listed)
     covered = {line.ion for seen in observations for line in seen.stretch.lines}
     if absorber.ion not in covered:
         if settings.alpha and all(np.isnan(line.q) for line in prepared.table.ions[absorber.ion]):
             prepared.notes.append(f"--alpha needs q values, and {absorber.ion} has none; give them with --atomic")
-        z = math.expm1(absorber.centre / C_KMS)
-        empty = (
-            System(ion=absorber.ion, z=z, flags=flags.NO_DATA),
-            [Component(ion=absorber.ion, z=z, flags=flags.NO_DATA)],
-        )
-        return None if must_show else AbsorberRows(*empty)
+        return None
     (low, high), margin = cutout.extent(absorber), cutout.margin_kms(prepared.whole)
     widths = "both" if settings.widths == "auto" and absorber.ion in HIGH_IONS else settings.widths
-    ions, reach = [ion for ion in wanted if ion in covered], (low - margin / 2, high + margin / 2)
-    data = AbsorberData(observations, ions, reach, widths, settings.alpha)
-    if listed:
-        seen = [cloud for cloud in listed if is_seen(cloud, data, absorber.centre)]
-        prepared.refitted.update(seen)
-        fit, is_constrained = fit_listed(seen, data, absorber.centre)
-        posterior = None if is_constrained else _sampled(fit, settings, fixed_number=True)
-        solved: Solved | None = _measured(fit, posterior, settings, [], is_listed=True)
-    else:
-        solved = solve_absorber(data, settings, must_show=must_show)
-    if solved is None:
-        return None
+    reach = low - margin / 2, high + margin / 2
+    return Observed(
+        AbsorberData(observations, [ion for ion in ions if ion in covered], reach, widths, settings.alpha),
+        offsets,
+        left_out,
+    )
 
+
+def refit_absorber(
+    prepared: Prepared, absorber: Absorber, settings: Settings, listed: Sequence[ListedCloud]
+) -> AbsorberRows:
+    """The records of a user's own clouds, to which none is added."""
+    ions = list(dict.fromkeys([absorber.ion, *(cloud.ion for cloud in listed if cloud.ion != UNKNOWN)]))
+    if (seen := observed(prepared, absorber, ions, settings, None, is_listed=True)) is None:
+        return _no_data(absorber)
+    shown = [cloud for cloud in listed if is_seen(cloud, seen.data, absorber.centre)]
+    prepared.refitted.update(shown)
+    fit, is_constrained = fit_listed(shown, seen.data, absorber.centre, settings.criterion)
+    posterior = None if is_constrained else _sampled(fit, settings, fixed_number=True)
+    return _rows(prepared, absorber, seen, _measured(fit, posterior, settings, [], is_listed=True))
+
+
+def fit_absorber(
+    prepared: Prepared,
+    absorber: Absorber,
+    ions: Sequence[str],
+    settings: Settings,
+    light: cutout.Light,
+    *,
+    must_show: bool,
+) -> tuple[AbsorberRows | None, Fit | None]:
+    """An absorber's records and its listed model. With ``must_show``, neither if the fit does not bear it out."""
+    if (seen := observed(prepared, absorber, ions, settings, light)) is None:
+        return None if must_show else _no_data(absorber), None
+    if (solved := solve_absorber(seen.data, settings, must_show=must_show)) is None:
+        return None, None
+    rows = _rows(prepared, absorber, seen, solved)
+    lost = [Total(ion=ion, flags=flags.NO_DATA) for ion in ions if ion in settings.also and ion not in seen.data.ions]
+    return rows._replace(totals=[*rows.totals, *lost]), solved.fit
+
+
+def _no_data(absorber: Absorber) -> AbsorberRows:
+    z = math.expm1(absorber.centre / C_KMS)
+    return AbsorberRows(
+        System(ion=absorber.ion, z=z, flags=flags.NO_DATA), [Component(ion=absorber.ion, z=z, flags=flags.NO_DATA)]
+    )
+
+
+def _rows(prepared: Prepared, absorber: Absorber, seen: Observed, solved: Solved) -> AbsorberRows:
     bits = (
         solved.measurement.system.flags
-        | flags.FILE_LEFT_OUT * left_out
+        | flags.FILE_LEFT_OUT * seen.has_left_out
         | flags.NOT_DETECTED * (not absorber.is_detected)
     )
+    members = {line.name for line in prepared.table.ions[absorber.ion][:2] * prepared.table.has_doublet(absorber.ion)}
+    bits |= flags.MISSING_PIXELS * bool(members - {row.line for row in solved.measurement.lines})
     if prepared.z_qso is not None and absorber.centre > C_KMS * math.log1p(prepared.z_qso) - NEAR_QUASAR_KMS:
         bits |= flags.NEAR_QUASAR
     if absorber.confidence < SURE or (
         absorber.confidence < 1 - 1e-9 and bits & flags.POOR_FIT and bits & flags.BLENDED
     ):
         bits |= flags.DOUBTFUL
-    rows = in_observed_frame(solved.measurement, solved.fit.data, solved.posterior, absorber.centre, offsets)
+    rows = in_observed_frame(solved.measurement, solved.fit.data, solved.posterior, absorber.centre, seen.offsets)
     return rows._replace(
         system=rows.system._replace(flags=bits, confidence=absorber.confidence), generations=solved.history
     )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpcvp.physics.atomic import C_KMS
+from hpcvp.physics.detection import runs
 from hpcvp.physics.rebin import rebin
 from hpcvp.search.features import Features
 from hpcvp.search.path import is_clear
@@ -61,20 +62,25 @@ def overlap_offset(reference: Features, other: Features) -> float | None:
 
 
 def absorber_offset(
-    templates: Sequence[tuple[Features, float]], other: Features, line: float, low: float, high: float
+    templates: Sequence[tuple[Features, float]], other: Features, lines: Sequence[float], low: float, high: float
 ) -> float:
-    """What to add to ``other`` so that its line matches the best of the ``templates``; NaN if no one offset will do.
+    """What to add to ``other`` for an ion's ``lines`` to match the best of the ``templates``; NaN if nothing will do.
 
     A line, and each template, is the position that it has at v = 0. The absorber lies from ``low`` to ``high``.
     """
     step = other.sigma / 2
     velocity, lags = np.arange(low - _FURTHEST_KMS, high + _FURTHEST_KMS, step), max(2, round(_FURTHEST_KMS / step))
-    own, inside = _profile(other, line + velocity), (velocity > low) & (velocity < high)
+    own, inside = _profile(other, lines[0] + velocity), (velocity > low) & (velocity < high)
     if not np.nansum(own) > 0:
         return 0.0
     references = [_profile(features, place + velocity) * inside for features, place in templates]
     reference = max(references, key=lambda profile: _correlations(profile, own, lags).max())
     offset = _believed(_correlations(reference, own, lags), step)
+    # Any two lone lines match at some offset. It is the same gas only if several peaks match, or a second line does.
+    peaks = len(runs(np.nan_to_num(reference) > 0.1 * np.nanmax(reference, initial=0)))
+    seconds = (_correlations(reference, _profile(other, each + velocity), lags) for each in lines[1:3])
+    if offset and peaks < 3 and not any(each[lags + round(offset / step)] > _GOOD_MATCH for each in seconds):
+        return 0.0
     # Each third of the absorber should ask for that offset. One dissenter may be an unrelated line, and is
     # heeded only in a file that is already known to be off.
     third, dissenters = (velocity - low) * 3 // (high - low + step), 0

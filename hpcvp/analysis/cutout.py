@@ -1,11 +1,11 @@
 """Cutting an absorber's pixels out of a sightline's files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from hpcvp.physics.atomic import INTERLOPER, AtomicTable, Transition
-from hpcvp.physics.detection import runs
+from hpcvp.physics.detection import RED_SIGMA, runs
 from hpcvp.physics.scene import Observation, Stretch
 from hpcvp.search.candidates import Absorber
 from hpcvp.search.features import Features
@@ -18,6 +18,10 @@ _MARGIN_KMS, _MARGIN_SIGMAS = 110.0, 9.0
 _LEAST_COVER, _LEAST_PIXELS = 0.3, 8
 # A line weaker than this share of its ion's strongest covered one joins only if that is this deep.
 _WEAK_SHARE, _DEEP = 0.1, 0.7
+# Another absorber's model is taken to be uncertain by this share of light × depth, and hides all below this light.
+_SHADE_ERROR, _LEAST_LIGHT = 0.2, 0.05
+#: The share of the light that other absorbers leave in some observed pixels.
+Light = Callable[[Stretch], np.ndarray]
 
 
 def margin_kms(features: Features) -> float:
@@ -35,36 +39,48 @@ def covered_lines(
     absorber: Absorber,
     ions: Sequence[str],
     table: AtomicTable,
-    z_qso: float | None,
+    z_forest: float | None,
     *,
+    needed: Sequence[str],
     every_line: bool = False,
 ) -> list[Transition]:
     """The lines of ``ions`` worth fitting in one file, each ion's strongest first.
 
-    A companion's line is left out where the forest or the sky would swamp it, and where it can add nothing.
-    With ``every_line``, as for the ions that a user lists, each ion is treated as the lead is.
+    A line is left out where the forest or the sky would swamp it, unless its ion is ``needed`` and has no other, or
+    ``every_line`` is wanted. So is one that can add nothing, as the line before it is too weak to show.
     """
     low, high = extent(absorber)
     velocity = absorber.centre + np.linspace(low - 20, high + 20, 8 + min(round((high - low) / features.sigma), 200))
+    first, last = features.position[0] - velocity[-1], features.position[-1] - velocity[0]
     chosen: list[Transition] = []
     for ion in ions:
-        strongest, depth = 0.0, 0.0
-        for rank, line in enumerate(table.ions[ion]):
-            position = line.position + velocity
-            if position[-1] < features.position[0] or position[0] > features.position[-1]:
-                continue
-            is_lead = (every_line or ion == absorber.ion) and (
-                rank < 2 or sum(other.ion == ion for other in chosen) < 2
-            )
-            cover = features.at(features.covered, position, 0).mean()
-            if not (cover > 0 if is_lead else cover >= _LEAST_COVER and is_clear(position, z_qso).all()):
-                continue
-            if not strongest:
-                strongest, depth = line.strength, features.at(features.depth, position, 0).max()
-                shows = features.at(features.ratio, position, 0).max() > 3
-            elif not is_lead and (not shows or (line.strength < _WEAK_SHARE * strongest and depth < _DEEP)):
-                continue
+        inside = [line for line in table.ions[ion] if first < line.position < last]
+        cover = {line: features.at(features.covered, line.position + velocity, 0).mean() for line in inside}
+        usable = [
+            line
+            for line in inside
+            if cover[line] >= _LEAST_COVER and is_clear(line.position + velocity, z_forest).all()
+        ]
+        sure: list[Transition] = []
+        if ion in needed:
+            covered = [line for line in inside if cover[line] > 0]
+            # A doublet's members go together, wherever one of them lies.
+            is_pair = table.has_doublet(ion) and covered[:2] == list(table.ions[ion][:2])
+            if every_line or is_pair and (not usable or {*covered[:2]} & {*usable}):
+                sure = covered[:2]
+            else:  # the forest thickens towards the blue
+                sure = usable[:2] or sorted(covered[:2], key=lambda line: line.wavelength)[-1:]
+        deepest = 0.0
+        for line in (own := sorted({*usable, *sure}, key=lambda line: -line.strength)):
+            if (
+                line is not own[0]
+                and line not in sure
+                and (deepest == 0 or (line.strength < _WEAK_SHARE * own[0].strength and deepest < _DEEP))
+            ):
+                break
             chosen.append(line)
+            shows = features.at(features.ratio, line.position + velocity, 0).max() > RED_SIGMA
+            deepest = max(deepest, features.at(features.depth, line.position + velocity, 0).max()) * shows
     return chosen
 
 
@@ -83,6 +99,7 @@ def cut_out(
     table: AtomicTable,
     file: int,
     margin: float,
+    light: Light | None,
 ) -> list[Observation]:
     """The pixels around ``lines``, in the rest frame of the absorber's centre. Windows that overlap become one.
 
@@ -110,6 +127,15 @@ def cut_out(
             for line in table.ions[ion]
             if start - high - margin / 2 < line.position < stop - low + margin / 2
         ]
+        if len(position) < _LEAST_PIXELS:
+            continue
+        shade = (
+            light(Stretch(spectrum.position[part], spectrum.width[part], spectrum.resolution[part], ()))
+            if light
+            else np.ones(len(error))
+        )
+        error = np.hypot(error, _SHADE_ERROR * shade * (1 - shade)) * (error > 0) * (shade > _LEAST_LIGHT)
+        shade = np.maximum(shade, _LEAST_LIGHT)
         ours = np.zeros(len(position), bool)
         for line in own:
             ours |= (position > line.position + low - margin / 2) & (position < line.position + high + margin / 2)
@@ -123,6 +149,15 @@ def cut_out(
             factors = float(spectrum.noise_pixel[part].mean()), float(spectrum.noise_line[part].mean())
             density = features.line_density([line.position + absorber.centre + np.array([low, high]) for line in own])
             observations.append(
-                Observation(stretch, spectrum.flux[part], error, spectrum.continuum[part], file, *factors, density)
+                Observation(
+                    stretch,
+                    spectrum.flux[part] / shade,
+                    error / shade,
+                    spectrum.continuum[part],
+                    file,
+                    *factors,
+                    shade,
+                    density,
+                )
             )
     return observations

@@ -12,13 +12,16 @@ from hpcvp.errors import InputError
 from hpcvp.fitting import fit as fitting
 from hpcvp.fitting.data import MAX_CLOUDS, AbsorberData
 from hpcvp.fitting.fit import Fit
+from hpcvp.fitting.moves import Proposer
 from hpcvp.fitting.prior import Prior
 from hpcvp.fitting.solver import Effort
+from hpcvp.fitting.trials import Judge
 from hpcvp.physics.atomic import C_KMS, INTERLOPER, UNKNOWN
 from hpcvp.physics.clouds import Clouds
 from hpcvp.physics.detection import RED_SIGMA
 from hpcvp.physics.scene import ABSENT, COLUMN, THERMAL, B, V
-from hpcvp.search.candidates import LINK_KMS, SELECT_KMS, Absorber
+from hpcvp.search.candidates import LINK_KMS, Absorber
+from hpcvp.search.owners import SELECT_KMS
 from hpcvp.store.listed import ListedCloud
 
 
@@ -58,7 +61,7 @@ def listed_absorbers(clouds: Sequence[ListedCloud], prepared: Prepared) -> list[
         covered = (
             each
             for each in choices
-            if covered_lines(prepared.whole, each, [each.ion], prepared.table, None, every_line=True)
+            if covered_lines(prepared.whole, each, [each.ion], prepared.table, None, needed=[each.ion], every_line=True)
         )
         loose = [cloud for cloud in clouds if cloud.ion == UNKNOWN and cloud.system == group[0].system]
         absorbers.append((next(covered, choices[0]), group + loose))
@@ -99,10 +102,11 @@ def _merged(clouds: Sequence[ListedCloud]) -> list[list[ListedCloud]]:
     return merged
 
 
-def fit_listed(listed: Sequence[ListedCloud], data: AbsorberData, centre: float) -> tuple[Fit, bool]:
+def fit_listed(listed: Sequence[ListedCloud], data: AbsorberData, centre: float, criterion: str) -> tuple[Fit, bool]:
     """The least-squares fit of a user's clouds, and whether any parameter is fixed or tied to another cloud's.
 
-    The clouds are also tried all shifted to where they fit best, since a redshift by eye is often off.
+    The clouds are also tried all shifted to where they fit best, since a redshift by eye is often off. If they
+    include no interloper, those that the criterion wants are added.
     """
     if len(_merged(listed)) > MAX_CLOUDS:
         raise InputError(
@@ -121,8 +125,27 @@ def fit_listed(listed: Sequence[ListedCloud], data: AbsorberData, centre: float)
         starts += [moved[int(np.argmin(costs))]] if moved else []
     fits = [fitting.fit(data, start, prior.flat(), free=labels, effort=Effort(300, 0.01)) for start in starts]
     best = fits[-1] if fits[-1].chi2 < fits[0].chi2 - RED_SIGMA**2 else fits[0]
+    best = _with_interlopers(best, prior, criterion) if clouds.is_metal.all() else best
     is_fixed = (labels[:, [V, B]] == 0).any() or (labels[:, COLUMN:][clouds.present] == 0).any()
     return replace(best, prior=prior), bool(is_fixed or (np.bincount(labels.ravel())[2:] > 1).any())
+
+
+def _with_interlopers(fit: Fit, prior: Prior, criterion: str) -> Fit:
+    """With unrelated lines added one at a time, for as long as one of them is what the model most lacks."""
+    proposer, judge, fit = Proposer(fit.data), Judge(criterion, fit.data.sigma), replace(fit, prior=prior)
+    while len(fit.clouds) < MAX_CLOUDS:
+        children = judge.children(fit, proposer.growth(fit, thorough=False))
+        if not children or children[0].move.kind != "interloper":
+            break
+        line = children[0].clouds[-1]
+        free = np.vstack([fit.free, fitting.free_parameters(fit.data, line)])
+        trial = fitting.fit(
+            fit.data, fit.clouds + line, prior.flat(), head=fit.head, free=free, effort=Effort(300, 0.01)
+        )
+        if judge.score(trial := replace(trial, prior=prior)) >= judge.score(fit):
+            break
+        fit = trial
+    return fit
 
 
 def _starting_clouds(clouds: Sequence[ListedCloud], data: AbsorberData, centre: float) -> tuple[Clouds, np.ndarray]:

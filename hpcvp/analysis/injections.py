@@ -7,12 +7,15 @@ from functools import partial
 
 import numpy as np
 
+from hpcvp.analysis.absorber import Settings
 from hpcvp.analysis.sightline import Prepared
+from hpcvp.analysis.together import fit_together
 from hpcvp.physics.atomic import C_KMS, log_velocity
 from hpcvp.physics.instrument import pixel_widths
 from hpcvp.physics.profile import absorb
 from hpcvp.physics.scene import COLUMN, V
-from hpcvp.search.candidates import SELECT_KMS
+from hpcvp.search.candidates import Absorber
+from hpcvp.search.owners import SELECT_KMS
 from hpcvp.simulate.complexes import RATIOS, draw_clouds
 from hpcvp.simulate.sightlines import doublet_strength
 from hpcvp.spectra.spectrum import Spectrum
@@ -25,9 +28,9 @@ _KMS_EACH, _APART_KMS = 25_000.0, 3000.0
 _THINNER_DEX = 1.3
 
 
-def inject_doublets(prepared: Prepared, spectra: Sequence[Spectrum], count: int, seed: int) -> list[Injection]:
+def inject_doublets(prepared: Prepared, spectra: Sequence[Spectrum], count: int, settings: Settings) -> list[Injection]:
     """One row for each of ``count`` absorbers of each searched ion, placed evenly in redshift along its path."""
-    rng, rows = np.random.default_rng([seed, zlib.crc32(prepared.sightline.name.encode(errors="replace"))]), []
+    rng, rows = np.random.default_rng([settings.seed, zlib.crc32(prepared.sightline.name.encode(errors="replace"))]), []
     (real, paths), whole = prepared.found, prepared.whole.spectrum
     for lead, path in paths.items():
         ions, lengths = [lead, *RATIOS.get(lead, ())], path[:, 1] - path[:, 0]
@@ -50,9 +53,9 @@ def inject_doublets(prepared: Prepared, spectra: Sequence[Spectrum], count: int,
                 spectrum.changed(partial(_absorbed, prepared, number, lines, ions, all_clouds, rng))
                 for number, spectrum in enumerate(spectra)
             ]
-            found = [
-                each for each in Prepared(prepared.sightline, changed, prepared.table).found[0] if each.ion == lead
-            ]
+            # As for the catalogue, the fit must bear out what the search finds. That does not depend on the method.
+            again, is_near = Prepared(prepared.sightline, changed, prepared.table), partial(_is_near, lead, all_clouds)
+            found = [each for each, _ in fit_together(again, replace(settings, method="fit", also=()), is_near)]
             for step, clouds in batch:
                 low, high = clouds[:, V].min() - SELECT_KMS, clouds[:, V].max() + SELECT_KMS
                 # One that lands on a real absorber would be found whatever its strength, and so tells nothing.
@@ -62,6 +65,11 @@ def inject_doublets(prepared: Prepared, spectra: Sequence[Spectrum], count: int,
                     recovered = any(each.ranges.min() < high and each.ranges.max() > low for each in found)
                     rows.append(Injection(prepared.sightline.name, lead, z, width, path[step, 2], recovered))
     return rows
+
+
+def _is_near(lead: str, clouds: np.ndarray, absorber: Absorber) -> bool:
+    inside = (clouds[:, V] > absorber.ranges.min() - SELECT_KMS) & (clouds[:, V] < absorber.ranges.max() + SELECT_KMS)
+    return absorber.ion == lead and bool(inside.any())
 
 
 def _absorbed(

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from hpcvp.analysis.absorber import Settings, fit_absorber
+from hpcvp.analysis.absorber import Settings, refit_absorber
 from hpcvp.analysis.expert import listed_absorbers
 from hpcvp.analysis.frame import AbsorberRows
+from hpcvp.analysis.ions import ALL, is_same_gas
 from hpcvp.analysis.sightline import Prepared
+from hpcvp.analysis.together import fit_together
 from hpcvp.errors import InputError, explain
 from hpcvp.physics.atomic import UNKNOWN, AtomicTable, atomic_table
+from hpcvp.search.candidates import Absorber
 from hpcvp.spectra.sources import Sightline
 from hpcvp.spectra.spectrum import Spectrum
 from hpcvp.store import catalogue
@@ -54,22 +57,20 @@ class Job:
         paths: dict[str, np.ndarray] = {}
         if self.listed:
             own = [cloud for cloud in self.listed if cloud.sightline in ("", sightline.name) or self.is_alone]
-            absorbers = listed_absorbers(own, prepared)
+            fitted = [
+                (each, refit_absorber(prepared, each, self.settings, listed))
+                for each, listed in listed_absorbers(own, prepared)
+            ]
         else:
-            found, paths = prepared.found
-            absorbers = [(absorber, []) for absorber in found]
-        fitted = (
-            fit_absorber(prepared, absorber, self.settings, listed, must_show=bool(paths))
-            for absorber, listed in absorbers
-        )
-        rows, columns = _numbered([each for each in fitted if each is not None], sightline.name)
+            fitted, paths = fit_together(prepared, self.settings), prepared.found[1]
+        rows, columns = _numbered(fitted, sightline.name)
         if self.listed and (unused := [cloud for cloud in own if cloud not in prepared.refitted]):
             named = ", ".join(f"{cloud.ion} at {cloud.z:.5f}" for cloud in unused[:4]) + ", ..." * (len(unused) > 4)
             prepared.notes.append(f"--components: {len(unused)} left out, with no pixels or at no --z: {named}")
         if self.inject and paths:
             from hpcvp.analysis.injections import inject_doublets
 
-            rows["injections"] = inject_doublets(prepared, spectra, self.inject, self.settings.seed)
+            rows["injections"] = inject_doublets(prepared, spectra, self.inject, self.settings)
         rows["sightlines"] = [
             SightlineRow(
                 id=sightline.name,
@@ -95,8 +96,9 @@ class Job:
         }
 
 
-def _numbered(absorbers: list[AbsorberRows], sightline: str) -> tuple[dict[str, list], dict[str, list]]:
+def _numbered(fitted: list[tuple[Absorber, AbsorberRows]], sightline: str) -> tuple[dict[str, list], dict[str, list]]:
     """A sightline's records, and the parts of its long tables, with their references to one another filled in."""
+    absorbers = [each for _, each in fitted]
     rows: dict[str, list] = {
         name: [row._replace(system=number) for number, each in enumerate(absorbers) for row in getattr(each, name)]
         for name in ("components", "totals", "lines", "segments", "generations")
@@ -105,6 +107,13 @@ def _numbered(absorbers: list[AbsorberRows], sightline: str) -> tuple[dict[str, 
         each.system._replace(id=f"{sightline}_{each.system.ion}_{each.system.z:.5f}", sightline=sightline)
         for each in absorbers
     ]
+    for number, (absorber, _) in enumerate(fitted):
+        phases = (
+            row.group
+            for row, (other, _) in zip(rows["systems"], fitted[:number], strict=False)
+            if other.ion != absorber.ion and is_same_gas(absorber, other)
+        )
+        rows["systems"][number] = rows["systems"][number]._replace(group=next(phases, rows["systems"][number].id))
     firsts = np.cumsum([0, *(row.pixels for row in rows["segments"])])
     rows["segments"] = [row._replace(first_pixel=first) for row, first in zip(rows["segments"], firsts, strict=False)]
     return rows, {
@@ -125,4 +134,11 @@ def make_job(atomic: str | Path | None, components: str | Path | None, inject: i
         raise InputError(f"{components}: {error}") from None
     if not 0 <= inject <= _MOST_INJECTIONS:
         raise InputError(f"--inject cannot be {inject}; give a number from 0 to {_MOST_INJECTIONS}")
-    return Job(table, Settings(**settings), listed, inject)
+    also, skipped = (
+        [each] if isinstance(each := settings.get(name) or (), str) else each for name in ("also", "skip_line")
+    )
+    ions = [ALL if name.strip().lower() == ALL else table.name(name) for names in also for name in names.split(",")]
+    if ions and listed:
+        raise InputError(f"{components}: --also cannot add ions to listed clouds; add their rows to this table")
+    lines = [table.line(name).name for names in skipped for name in names.split(",")]
+    return Job(table, replace(Settings(**settings), also=tuple(ions), skip_line=tuple(lines)), listed, inject)

@@ -9,14 +9,16 @@ from hpcvp.analysis import align, cutout
 from hpcvp.errors import InputError
 from hpcvp.physics.atomic import C_KMS, AtomicTable
 from hpcvp.physics.scene import Observation
-from hpcvp.search.candidates import Absorber, Search
+from hpcvp.search.candidates import SURE, Absorber, Search
 from hpcvp.search.features import Features
+from hpcvp.search.path import forest_redshift
 from hpcvp.spectra.normalise import Normalised, normalise
 from hpcvp.spectra.sources import Sightline
 from hpcvp.spectra.spectrum import Spectrum
 from hpcvp.store.listed import ListedCloud
 
 SEARCHED_IONS = ("MgII", "CIV")
+_GALACTIC_IONS = ("CaII", "NaI")
 _AIR_KMS = 83.0
 
 
@@ -70,15 +72,43 @@ class Prepared:
         return Features(features.spectrum.shifted(offset))
 
     @functools.cached_property
+    def z_forest(self) -> float | None:
+        """The redshift at which the Lyα forest ends: the quasar's, or else what the spectrum shows."""
+        return forest_redshift(self.whole) if self.z_qso is None else self.z_qso
+
+    @functools.cached_property
+    def search(self) -> Search:
+        return Search(self.whole, self.table, self.z_qso, self.z_forest)
+
+    @functools.cached_property
+    def _searched(self) -> tuple[list[Absorber], dict[str, np.ndarray]]:
+        """Every absorber of any ion that a blind search finds: in the sum of the files, or in one of them alone."""
+        ions = () if self.sightline.redshifts else self.sightline.ions or SEARCHED_IONS
+        absorbers, paths = self.search.blind(ions)
+        for features in self.files.values() if len(self.files) > 1 and ions else ():
+            for each in Search(features, self.table, self.z_qso, self.z_forest).blind(ions)[0]:
+                absorbers += (
+                    [] if any(other.ion == each.ion and _overlap(other, each) for other in absorbers) else [each]
+                )
+        return absorbers, paths
+
+    @functools.cached_property
+    def bystanders(self) -> list[Absorber]:
+        """Absorbers that may not be wanted but have lines all the same, the Milky Way among them."""
+        galactic = (self.search.at(0.0, ion) for ion in _GALACTIC_IONS)
+        return [each for each in self._searched[0] if each.confidence > SURE] + [
+            each for each in galactic if each is not None and each.is_detected
+        ]
+
+    @functools.cached_property
     def found(self) -> tuple[list[Absorber], dict[str, np.ndarray]]:
         """The absorbers in order of redshift, and the path that a blind search covered for each ion."""
-        search = Search(self.whole, self.table, self.z_qso)
         if not self.sightline.redshifts:
-            absorbers, paths = search.blind(self.sightline.ions or SEARCHED_IONS)
-            return sorted(absorbers, key=lambda absorber: absorber.centre), paths
+            absorbers, paths = self._searched
+            return sorted((each for each in absorbers if each.ion in paths), key=lambda each: each.centre), paths
         absorbers, uncovered = [], []
         for z, ion in self.sightline.redshifts:
-            absorber = search.at(z, ion)
+            absorber = self.search.at(z, ion)
             if absorber is None:
                 wavelength = self.table.ions[ion][0].wavelength * (1 + z)
                 uncovered.append(f"no data for {ion} at z = {z:g} ({wavelength:.0f} Å)")
@@ -95,18 +125,24 @@ class Prepared:
         return sorted(absorbers, key=lambda absorber: absorber.centre), {}
 
     def observe(
-        self, absorber: Absorber, ions: Sequence[str], *, needs_q: bool, every_line: bool
+        self,
+        absorber: Absorber,
+        ions: Sequence[str],
+        table: AtomicTable,
+        needed: Sequence[str],
+        light: cutout.Light | None,
+        *,
+        every_line: bool,
     ) -> tuple[list[Observation], dict[int, float], bool]:
         """The absorber's pixels from every sound file, the offset given to each file, and whether any was left out.
 
-        The first file that shows the lead ion sets the velocity scale.
+        The first file that shows the lead ion sets the velocity scale. See ``cutout`` for the other arguments.
         """
         lines = {
-            number: cutout.covered_lines(features, absorber, ions, self.table, self.z_qso, every_line=every_line)
+            number: cutout.covered_lines(
+                features, absorber, ions, table, self.z_forest, needed=needed, every_line=every_line
+            )
             for number, features in self.files.items()
-        }
-        lines = {
-            number: [line for line in found if not (needs_q and np.isnan(line.q))] for number, found in lines.items()
         }
         order = sorted(
             (number for number in lines if lines[number]), key=lambda number: lines[number][0].ion != absorber.ion
@@ -116,7 +152,12 @@ class Prepared:
         for number in order if order and lines[order[0]][0].ion == absorber.ion else ():
             features, place = self.files[number], lines[number][0].position + absorber.centre
             if templates and not {number, order[0]} <= self._aligned:
-                offset = align.absorber_offset(templates, features, place, *cutout.extent(absorber))
+                offset = align.absorber_offset(
+                    templates,
+                    features,
+                    [line.position + absorber.centre for line in lines[number] if line.ion == lines[number][0].ion],
+                    *cutout.extent(absorber),
+                )
                 if np.isnan(offset):
                     self.notes.append(
                         f"{features.spectrum.name}: left out, as no one shift aligns "
@@ -133,9 +174,10 @@ class Prepared:
                 absorber,
                 lines[number],
                 ions,
-                self.table,
+                table,
                 number,
                 cutout.margin_kms(self.whole),
+                light,
             )
         return observations, offsets, left_out
 

@@ -85,6 +85,8 @@ def fit(
     start: Annotated[str, Option(help="First guesses from the network or from residuals.")] = "network",
     widths: Annotated[str, Option(help="auto, turbulent, thermal or both.")] = "auto",
     companions: Annotated[bool, Option(help="Fit the lead ion's usual companions with it.")] = True,
+    also: Annotated[list[str] | None, Option(help="Another ion to measure, or all; repeatable.")] = None,
+    skip_line: Annotated[list[str] | None, Option(help='A line to leave out, as "FeII 2382"; repeatable.')] = None,
     alpha: Annotated[bool, Option("--alpha", help="Measure Δα/α.")] = False,
     components: Annotated[Path | None, Option(help="Refit these clouds (a table or a fort.13) and add none.")] = None,
     inject: Annotated[int, Option(help="Doublets to inject per sightline and ion, for completeness.")] = 0,

@@ -96,11 +96,22 @@ def cloud_flags(fit: Fit) -> np.ndarray:
     data, clouds, bits = fit.data, fit.clouds, np.zeros(fit.clouds.present.shape, int)
     for marked, bit in ((fit.undetermined.clouds, flags.SINGULAR), (fit.on_bound, flags.OUTSIDE_MODEL)):
         bits |= bit * ((marked.logn | (marked.v | marked.b)[:, None]) & clouds.present)
-    if not clouds.is_metal.all():
-        loose = np.append(0, np.cumsum(data.footprint(clouds[~clouds.is_metal])))
-        under = np.diff(loose[data.footprints(_only(clouds, np.ones(len(data.ions), bool)), margin=-1.5)])[..., 0] > 0
-        bits[:, :-1] |= flags.BLENDED * (under @ (data.lines.ion[:, None] == np.arange(len(data.ions))))
+    bits[:, :-1] |= flags.BLENDED * (shaded(fit) | _under(fit, data.footprint(clouds[~clouds.is_metal])))
     return bits
+
+
+def shaded(fit: Fit) -> np.ndarray:
+    """For each (cloud, ion): whether another absorber's line lies on it."""
+    return _under(fit, fit.data.shade < 0.9)
+
+
+def _under(fit: Fit, pixels: np.ndarray) -> np.ndarray:
+    data, clouds = fit.data, fit.clouds
+    if not pixels.any():
+        return np.zeros((len(clouds), len(data.ions)), bool)
+    cores = data.footprints(_only(clouds, np.ones(len(data.ions), bool)), margin=-1.5)
+    under = np.diff(np.append(0, np.cumsum(pixels))[cores])[..., 0] > 0
+    return under @ (data.lines.ion[:, None] == np.arange(len(data.ions))) & clouds.is_metal[:, None]
 
 
 def with_exact_posterior(fit: Fit, rows: Sequence[Component]) -> list[Component]:

@@ -83,6 +83,11 @@ class AbsorberData:
         return self.padded[1, : self.pixels].astype(float)
 
     @cached_property
+    def shade(self) -> np.ndarray:
+        """The light that other absorbers leave in each pixel."""
+        return np.concatenate([np.broadcast_to(seen.shade, seen.flux.shape) for seen in self.observations])
+
+    @cached_property
     def segment_of(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.observations)), [len(seen.flux) for seen in self.observations])
 

@@ -240,7 +240,7 @@ class LineMeasurer:
         tau = apparent_optical_depth(flux, np.full(len(flux), self.clearest(line).floor.max())).sum() * (
             velocity[1] - velocity[0]
         )
-        return float(np.log10(tau / (np.sqrt(np.pi) * OPACITY * line.strength)))
+        return float(np.log10(max(tau, 1e-9) / (np.sqrt(np.pi) * OPACITY * line.strength)))
 
 
 def _spread(velocity: np.ndarray, width: np.ndarray, flux: np.ndarray, floor: np.ndarray | float) -> np.ndarray:

@@ -21,8 +21,6 @@ from hpcvp.store.records import Component, Line, Segment, System, Total
 
 # Real noise is never known so well that a χ² per pixel below these means a wrong model: overall, and in the lines.
 _POOR_OVERALL, _POOR_IN_LINES = 1.3, 1.6
-# An unresolved doublet whose ratio may be below this, at 2σ, may hide saturated clouds.
-_THIN_DOUBLET_RATIO = 1.5
 #: A catalogue keeps this many of the posterior's models.
 KEPT_SAMPLES = 100
 
@@ -38,6 +36,7 @@ class Measurement(NamedTuple):
     pixels: dict[str, np.ndarray]
     middle: float  # the velocity at which the lead's optical depth reaches half its total
     member_sigmas: list[float]  # the significance of each of the lead's lines, strongest first
+    is_crossed: bool  # whether another absorber's line lies on one of the lead's
 
 
 def measure(
@@ -67,18 +66,22 @@ def measure(
     for ion, name in enumerate(data.ions):
         own_lines = [row for row in lines.values() if row.ion == name]
         total = totals.total(fit, ion, posterior, faint, [row for row in rows if row.ion == name], own_lines)
-        is_thin = system.doublet_ratio - 2 * system.doublet_ratio_err > _THIN_DOUBLET_RATIO
-        if data.is_unresolved and not is_thin and not total.flags & flags.NOT_DETECTED:
+        if (
+            data.is_unresolved
+            and not _is_thin(own_lines, list(lines.values()))
+            and not total.flags & flags.NOT_DETECTED
+        ):
             total = totals.as_apparent_limit(total, own_lines)
         if total.flags & flags.LOWER_LIMIT and own_lines:
             rows = _with_lower_limits(fit, measurer, list(clouds), rows, ion, total)
         sums.append(total._replace(flags=total.flags | system.flags & (flags.NOT_CONVERGED | flags.PARTLY_COVERED)))
     rows = [row._replace(flags=row.flags | system.flags) for row in rows]
 
+    is_crossed = bool(components.shaded(fit)[:, 0].any())
     own = [row.flags for row in rows if row.ion == data.ions[0]]
     bits = sums[0].flags | int(np.bitwise_or.reduce(own)) & (flags.BLENDED | flags.SINGULAR | flags.OUTSIDE_MODEL)
     bits |= flags.UNRESOLVED * (data.is_unresolved or all(each & flags.UNRESOLVED for each in own))
-    bits |= flags.MISSING_PIXELS * (len(lead) < 2 or any(lines[line].flags & flags.MISSING_PIXELS for line in lead[:2]))
+    bits |= flags.MISSING_PIXELS * (any(lines[line].flags & flags.MISSING_PIXELS for line in lead[:2]))
     bits |= flags.NO_DATA * (not lead) | flags.SINGULAR * bool(fit.undetermined.head[ALPHA])
     system = system._replace(flags=system.flags | bits, n_components=metals, n_interlopers=len(fit.clouds) - metals)
     if metals:
@@ -88,8 +91,25 @@ def measure(
     middle = measurer.median_velocity(lead[0]) if lead and metals else 0.0
     sigmas = [measurer.sigmas(line) for line in lead]
     return Measurement(
-        system, rows, sums, list(lines.values()), _segments(fit), _pixels(fit, posterior), middle, sigmas
+        system, rows, sums, list(lines.values()), _segments(fit), _pixels(fit, posterior), middle, sigmas, is_crossed
     )
+
+
+def _is_thin(own: list[Line], every: list[Line]) -> bool:
+    """Whether an ion's unresolved lines are too weak to hide saturated clouds.
+
+    They are if two of them have nearly the ratio of their strengths, or one is a third as wide as the widest of all.
+    """
+    seen = sorted(
+        (line for line in own if not line.flags & flags.UPPER_LIMIT), key=lambda line: -line.f * line.wavelength
+    )
+    if seen and seen[-1].ew_rest / seen[-1].wavelength < max(line.ew_rest / line.wavelength for line in every) / 3:
+        return True
+    if len(seen) < 2 or seen[-1].ew_rest <= 0:
+        return False
+    strong, weak = seen[-2:]
+    ratio, thin = strong.ew_rest / weak.ew_rest, strong.f * strong.wavelength**2 / (weak.f * weak.wavelength**2)
+    return ratio - 2 * np.hypot(strong.ew_rest_err, ratio * weak.ew_rest_err) / weak.ew_rest > (1 + thin) / 2
 
 
 def _quality(fit: Fit, posterior: Posterior | None) -> System:
@@ -241,15 +261,15 @@ def _pixels(fit: Fit, posterior: Posterior | None) -> dict[str, np.ndarray]:
             own_level, own_zero = calibration(fit, model.head)
             models.append(own_level / level * (own_zero + (1 - own_zero) * transmission(data.scene, model.theta)))
         band = np.percentile(models, PERCENTILES, axis=0)
-    seen = data.observations
+    seen, shade = data.observations, data.shade
     return {
         "position": data.scene.position,
         "width": data.scene.width,
-        "flux": data.flux / level,
-        "error": np.concatenate([each.error * (each.noise_pixel / each.noise_line) for each in seen]) / level,
+        "flux": data.flux * shade / level,
+        "error": np.concatenate([each.error * (each.noise_pixel / each.noise_line) for each in seen]) * shade / level,
         "continuum": np.concatenate([each.continuum for each in seen]) * level,
-        "model": 1 - (1 - zero) * fit.depth,
-        "model_lo": band[0],
-        "model_hi": band[2],
+        "model": (1 - (1 - zero) * fit.depth) * shade,
+        "model_lo": band[0] * shade,
+        "model_hi": band[2] * shade,
         "resolution": np.concatenate([np.broadcast_to(each.stretch.resolution, each.flux.shape) for each in seen]),
     }

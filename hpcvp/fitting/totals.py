@@ -93,7 +93,8 @@ def total(
         return row._replace(logn=limit, flags=flags.NOT_DETECTED | (flags.UPPER_LIMIT if limit > 0 else flags.NO_DATA))
     if posterior is not None and is_sampled:
         found = Interval.of(posterior.totals[:, ion])
-        least, highest = np.percentile(posterior.totals[:, ion], [5, 95])
+        # The prior's tail lifts the whole posterior of such a column, so that its 5th percentile would fail too often.
+        least, highest = found.value - RED_SIGMA * (found.value - found.lo), np.percentile(posterior.totals[:, ion], 95)
         # A thin ion shows what a black companion hides. But where the lead is black, no ratio to it can be measured.
         every = np.where((np.arange(len(data.ions)) == 0) | (ion > 0), np.median(posterior.totals, axis=0), ABSENT)
         if highest > found.value + UNBOUNDED_DEX or can_hide(fit, ion, every):

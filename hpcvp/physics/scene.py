@@ -76,6 +76,7 @@ class Observation(NamedTuple):
     file: int = 0
     noise_pixel: float = 1.0
     noise_line: float = 1.0
+    shade: np.ndarray | float = 1.0  # the light that other absorbers leave, by which flux and error were divided
     line_density: float = 3e-4  # unrelated lines to each km/s nearby; by default, as redward of a quasar's forest
 
 

@@ -65,9 +65,8 @@ class Features:
                     np.maximum(own, np.where(wide > 0.4 * wide.max(), wide, own), out=own)
         self.regions = absorbing_regions(self.ratio, BLUE_SIGMA)
         ends = self.position[self.regions - (0, 1)]
-        self._lines = np.repeat(
-            ends.mean(axis=1), 1 + (np.diff(ends)[:, 0] / (_LINE_KMS + 10 * self.sigma)).astype(int)
-        )
+        self.lines = np.repeat(ends.mean(axis=1), 1 + (np.diff(ends)[:, 0] / (_LINE_KMS + 10 * self.sigma)).astype(int))
+        self.line_counts = np.arange(len(self.lines) + 1.0)  # of unrelated lines, up to each of ``lines``
         self.crowd_kms = max(_CROWD_KMS, _CROWD_FWHMS * FWHM_PER_SIGMA * self.sigma)
 
     def at(self, values: np.ndarray, position: np.ndarray, outside: float) -> np.ndarray:
@@ -77,10 +76,10 @@ class Features:
             return np.full(len(position), outside)
         return np.interp(position, self.position[part], values[part], outside, outside)
 
-    def lines_between(self, low: float, high: float) -> int:
+    def lines_between(self, low: float, high: float) -> float:
         """How many absorption lines lie between two positions."""
-        first, stop = self._lines.searchsorted((low, high))
-        return int(stop - first)
+        first, stop = self.lines.searchsorted((low, high))
+        return float(self.line_counts[stop] - self.line_counts[first])
 
     def line_density(self, own: Sequence[np.ndarray]) -> float:
         """Unrelated lines to each km/s, near an absorber's ``own`` ranges of (low, high) and outside them.

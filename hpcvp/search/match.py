@@ -47,8 +47,16 @@ class Candidate(NamedTuple):
     low: float
     high: float
     deepest: float
+    region: tuple[int, int]
     peaks: list[Peak]
     prior: float  # log odds before the match, with any support from other ions
+
+
+def partner_depths(depth: np.ndarray, noise: np.ndarray, ratio: float, sigma: float) -> tuple[np.ndarray, np.ndarray]:
+    """The depth of a line ``ratio`` times weaker than one of this ``depth``: if resolved, and if most saturated."""
+    resolved = 1 - np.maximum(1 - depth, np.minimum(2 * noise + 0.03, 0.3)) ** (1 / ratio)
+    hidden = np.clip(depth.max() * 3.5 * sigma / _SATURATION_KMS, 0.1, 1)
+    return resolved, resolved + (depth - resolved) * hidden
 
 
 def examine(
@@ -65,12 +73,7 @@ def examine(
     )
     ratio = strong.strength / weak.strength
 
-    def partner_band(depth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        resolved = 1 - np.maximum(1 - depth, np.minimum(2 * noise + 0.03, 0.3)) ** (1 / ratio)
-        hidden = np.clip(depth.max() * 3.5 * features.sigma / _SATURATION_KMS, 0.1, 1)
-        return resolved, resolved + (depth - resolved) * hidden
-
-    least, most = partner_band(depth)
+    least, most = partner_depths(depth, noise, ratio, features.sigma)
     # In an absorber wider than the doublet, each member lies under the other member of another cloud.
     lookalikes = _LOOKALIKES
     if features.at(features.ratio, position + 2 * gap, 0).max() > RED_SIGMA + 1:
@@ -79,7 +82,9 @@ def examine(
     if features.at(features.ratio, position - gap, 0).max() > RED_SIGMA + 2:
         before = np.clip(features.at(features.depth, position - gap, 0), 0, 0.95)
         least, lookalikes = (
-            np.minimum(least, partner_band(np.maximum(1 - (1 - depth) / (1 - before), 0))[0]),
+            np.minimum(
+                least, partner_depths(np.maximum(1 - (1 - depth) / (1 - before), 0), noise, ratio, features.sigma)[0]
+            ),
             2 * lookalikes,
         )
     variance = partner_noise**2 + (0.75 * noise) ** 2 + (_DEPTH_SLACK * depth) ** 2 + _CONTINUUM_SLACK**2
@@ -118,7 +123,14 @@ def examine(
     top = int(depth.argmax())
     support = sum(_supports(features, position + line.position - strong.position, depth, top) for line in supporters)
     return Candidate(
-        strong, weak, low, high, float(depth[top]), peaks, math.log(0.7 / crowd) + _SUPPORT * min(support, 2)
+        strong,
+        weak,
+        low,
+        high,
+        float(depth[top]),
+        (first, stop),
+        peaks,
+        math.log(0.7 / crowd) + _SUPPORT * min(support, 2),
     )
 
 

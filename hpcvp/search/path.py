@@ -28,17 +28,17 @@ def is_clear(position: np.ndarray, z_qso: float | None) -> np.ndarray:
     )
 
 
-def searchable(features: Features, z_qso: float | None) -> np.ndarray:
-    """Which pixels may hold a member of a doublet."""
-    usable = features.covered & is_clear(features.position, z_qso)
-    if z_qso is None:
-        block = ((features.position - features.position[0]) / _FOREST_BLOCK_KMS).astype(int)
-        dark = np.bincount(block, usable & (features.ratio > 3) & (features.depth > _FOREST_DEPTH))
-        crowded = np.convolve(dark > _FOREST_SHARE * np.bincount(block, usable), np.ones(5))[2:-2] >= 4
-        # A forest ends at the quasar, and has no beginning. Crowding redward of clear sky is something else.
-        if crowded.any() and crowded[: np.flatnonzero(crowded)[-1] + 1].mean() > 0.3:
-            usable &= block > np.flatnonzero(crowded)[-1] + 1
-    return usable
+def forest_redshift(features: Features) -> float | None:
+    """The redshift of a quasar whose forest would end where this spectrum's does; None if it shows no forest."""
+    usable = features.covered & is_clear(features.position, None)
+    block = ((features.position - features.position[0]) / _FOREST_BLOCK_KMS).astype(int)
+    dark = np.bincount(block, usable & (features.ratio > 3) & (features.depth > _FOREST_DEPTH))
+    crowded = np.convolve(dark > _FOREST_SHARE * np.bincount(block, usable), np.ones(5))[2:-2] >= 4
+    # A forest ends at the quasar, and has no beginning. Crowding redward of clear sky is something else.
+    if not crowded.any() or crowded[: np.flatnonzero(crowded)[-1] + 1].mean() <= 0.3:
+        return None
+    end = features.position[0] + (np.flatnonzero(crowded)[-1] + 2) * _FOREST_BLOCK_KMS - _FOREST_MARGIN_KMS
+    return float(np.exp(end / C_KMS)) / _LYMAN_ALPHA - 1
 
 
 def searched(

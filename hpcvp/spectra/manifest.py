@@ -96,6 +96,7 @@ def _with_row(known: Sightline, row: Row, source: Source, wanted: Sightline, tab
         row.number("z"),
         re.sub(r"[\s+]+(?=[A-Z][a-z]?[IV]+\b)(?![IV]+\b)", ",", row.text("ion").strip("-")) or wanted.ions,
         z_qso,
+        is_searched=not wanted.redshifts,
     )
     sources = {other.path: other for other in known.sources}
     sources[own.path] = _joined(sources.get(own.path, own), own, source)

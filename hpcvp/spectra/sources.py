@@ -47,15 +47,24 @@ class Sightline:
 
 
 def request(
-    table: AtomicTable, z: Sequence[float] | float | None, ion: Sequence[str] | str | None, z_qso: float | None
+    table: AtomicTable,
+    z: Sequence[float] | float | None,
+    ion: Sequence[str] | str | None,
+    z_qso: float | None,
+    *,
+    is_searched: bool = True,
 ) -> Sightline:
-    """What to look for, checked, as a sightline with no files yet."""
+    """What to look for, checked, as a sightline with no files yet. A search needs ions with a doublet."""
     redshifts = [] if z is None else np.atleast_1d(z).astype(float).tolist()
     for name, value in [*(("--z", value) for value in redshifts), ("--z-qso", z_qso or 0)]:
         if not -0.01 < value < _HIGHEST_Z:
             raise InputError(f"{name} cannot be {value}; give a redshift from 0 to {_HIGHEST_Z:g}")
     names = ion.split(",") if isinstance(ion, str) else [part for name in ion or () for part in name.split(",")]
-    ions = tuple(dict.fromkeys(table.doublet(name)[0].ion for name in names))
+    ions = tuple(
+        dict.fromkeys(
+            table.name(name) if redshifts or not is_searched else table.doublet(name)[0].ion for name in names
+        )
+    )
     return Sightline("", (), ions, tuple((value, name) for value in redshifts for name in ions or ("MgII",)), z_qso)
 
 

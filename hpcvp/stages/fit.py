@@ -54,14 +54,14 @@ def fit(
     and return it.
 
     The options are those of ``hpcvp fit``; ``settings`` are ``method``, ``effort``, ``criterion``, ``start``,
-    ``widths``, ``companions``, ``alpha`` and ``seed``. A sightline that fails gets a row that says why, unless all do.
-    Collective over ``comm``.
+    ``widths``, ``companions``, ``also``, ``skip_line``, ``alpha`` and ``seed``. A sightline that fails gets a row
+    that says why, unless all do. Collective over ``comm``.
     """
     team, extra = Team(comm), [Path(path) for path in (atomic, components, manifest) if path]
     job = make_job(atomic, components, inject, settings)
     source, wanted = (
         sources.reading(resolution, wave_unit, parse_medium(air, vacuum), columns, mask),
-        sources.request(job.table, z, ion, z_qso),
+        sources.request(job.table, z, ion, z_qso, is_searched=not (manifest or components)),
     )
     pieces: list[list[Sightline]] = []
     files: list[Path] = []
@@ -119,7 +119,9 @@ def fit_spectrum(
     spectra = [each.without(ranges) for each in ([spectrum] if isinstance(spectrum, Spectrum) else spectrum)]
     job = make_job(atomic, components, inject, settings).for_sightlines(1)
     files = tuple(sources.Source(Path(each.name)) for each in spectra)
-    sightline = replace(sources.request(job.table, z, ion, z_qso), name=spectra[0].name, sources=files)
+    sightline = replace(
+        sources.request(job.table, z, ion, z_qso, is_searched=not components), name=spectra[0].name, sources=files
+    )
     types = fit_tables(len(sightline.name.encode()), len(sightline.source.encode()))
     return {name: catalogue.as_astropy(rows) for name, rows in job.solve(sightline, spectra, types).items()}
 

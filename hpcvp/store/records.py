@@ -81,6 +81,7 @@ class System(NamedTuple):
     covering: Number = nan
     covering_err: Number = nan
     effective_samples: Number = nan
+    group: Annotated[str, Stored("S{id}")] = ""
 
 
 class Component(NamedTuple):

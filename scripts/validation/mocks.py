@@ -17,33 +17,48 @@ RESOLUTION, PIXEL_KMS, SAMPLES = 45000, 2.2, 11
 Z = {"MgII": 1.0, "CIV": 2.0}
 
 
-def observe(clouds, snr, rng, resolution=RESOLUTION, pixel=PIXEL_KMS, alpha=0.0):
-    """A spectrum of ``clouds``: for each ion, the lead first, rows of (v, b, log N)."""
-    lead = next(iter(clouds))
-    lines = [
-        line for ion in clouds for line in atomic_table().ions[ion] if lead != "MgII" or 2300 < line.wavelength < 2900
-    ]
-    ends = min(line.position for line in lines) - 3000, max(line.position for line in lines) + 3000
-    fine = ends[0] + rng.uniform(0, pixel) + np.arange(int((ends[1] - ends[0]) / pixel) * SAMPLES) * pixel / SAMPLES
-    tau = np.zeros(len(fine))
-    for line in (part for whole in lines for part in whole.resolved(np.inf if alpha else resolution)):
-        drift = -2e-8 * alpha * C_KMS * line.wavelength * np.nan_to_num(line.q)
-        for v, b, logn in clouds[line.ion]:
-            peak, a = (
-                1.497364e-15 * 10**logn * line.f * line.wavelength / b,
-                1e-13 * line.gamma * line.wavelength / (4 * np.pi * b),
-            )
-            reach, centre = b * np.sqrt(25 + peak * a / 3e-5), line.position + v + drift
-            near = slice(*fine.searchsorted([centre - reach, centre + reach]))
-            tau[near] += peak * wofz((fine[near] - centre) / b + 1j * a).real
-    light = uniform_filter1d(gaussian_filter1d(np.exp(-tau), C_KMS / resolution / 2.35482 / pixel * SAMPLES), SAMPLES)
-    position, light = fine[SAMPLES // 2 :: SAMPLES], light[SAMPLES // 2 :: SAMPLES]
-    x = np.linspace(-1, 1, len(light))
+def fine_grid(low, high, rng):
+    """Positions, as c·ln λ, at SAMPLES to a pixel."""
+    return low + rng.uniform(0, PIXEL_KMS) + np.arange(int((high - low) / PIXEL_KMS) * SAMPLES) * PIXEL_KMS / SAMPLES
+
+
+def optical_depth(position, lines, clouds, *, isotopes=False):
+    """Of ``clouds``, rows of (v, b, log N), in ``lines``."""
+    tau = np.zeros(len(position))
+    for line in (part for whole in lines for part in whole.resolved(np.inf if isotopes else RESOLUTION)):
+        for v, b, logn in clouds:
+            peak = 1.497364e-15 * 10**logn * line.f * line.wavelength / b
+            a = 1e-13 * line.gamma * line.wavelength / (4 * np.pi * b)
+            reach, centre = b * np.sqrt(25 + peak * a / 3e-5), line.position + v
+            near = slice(*position.searchsorted([centre - reach, centre + reach]))
+            tau[near] += peak * wofz((position[near] - centre) / b + 1j * a).real
+    return tau
+
+
+def spectrum_of(fine, tau, snr, rng, z=0.0):
+    """Through the LSF and the pixels, under a curved continuum, with noise."""
+    sigma = C_KMS / RESOLUTION / 2.35482 / PIXEL_KMS * SAMPLES
+    light = uniform_filter1d(gaussian_filter1d(np.exp(-tau), sigma), SAMPLES)[SAMPLES // 2 :: SAMPLES]
+    position, x = fine[SAMPLES // 2 :: SAMPLES], np.linspace(-1, 1, len(light))
     continuum = 1 + rng.normal(0, 0.1) * x + rng.normal(0, 0.1) * x**2
     continuum *= 1 + 0.03 * np.sin(2 * np.pi * position / rng.uniform(4000, 12000) + rng.uniform(0, 7))
     error = continuum * np.sqrt(0.8 * light + 0.2) / snr
     flux = continuum * light + error * rng.standard_normal(len(x))
-    return hpcvp.Spectrum.from_arrays(np.exp(position / C_KMS) * (1 + Z[lead]), flux, error, resolution)
+    return hpcvp.Spectrum.from_arrays(np.exp(position / C_KMS) * (1 + z), flux, error, RESOLUTION)
+
+
+def observe(clouds, snr, rng, *, isotopes=False):
+    """A spectrum of one absorber's ``clouds``: for each ion, the lead first, rows of (v, b, log N)."""
+    lead = next(iter(clouds))
+    low, high = (2300, 2900) if lead == "MgII" else (1300, 1600)
+    lines = {
+        ion: [line for line in atomic_table().ions[ion] if low < line.wavelength < high and line.f > 1e-3]
+        for ion in clouds
+    }
+    places = [line.position for own in lines.values() for line in own]
+    fine = fine_grid(min(places) - 3000, max(places) + 3000, rng)
+    tau = sum(optical_depth(fine, own, clouds[ion], isotopes=isotopes) for ion, own in lines.items())
+    return spectrum_of(fine, tau, snr, rng, Z[lead])
 
 
 @functools.cache
@@ -65,7 +80,7 @@ def published(rng):
     return {ion: rows - (centre, 0, 0) for ion, rows in model.items()}
 
 
-def _with_companions(v, b, logn, ratios, rng):
+def with_companions(v, b, logn, ratios, rng):
     """``ratios`` gives each ion's mean log ratio to the lead, the spread of that mean, and the clouds' scatter."""
     return {
         ion: np.column_stack([v, b, logn + rng.normal(mean, spread) + rng.normal(0, scatter, len(v))])
@@ -81,21 +96,21 @@ def black_core(rng):
     v, b = rng.normal(0, rng.uniform(25, 70), count), (6 * rng.lognormal(0, 0.45, count)).clip(1.5, 20)
     logn, core = rng.uniform(11.8, 13.8, count), np.argsort(abs(v))[: rng.integers(2, 5)]
     logn[core] = rng.uniform(13.8, 15.0, len(core))
-    return _with_companions(v, b, logn, LOW_IONS, rng)
+    return with_companions(v, b, logn, LOW_IONS, rng)
 
 
 def ten_clouds(rng):
     """With the columns of Churchill et al. 2020, up to log N = 14.5."""
     logn = 12.0 - np.log10(1 - rng.random(10) * (1 - 10 ** (-0.45 * 2.5))) / 0.45
     v, b = rng.normal(0, 50, 10), (5.7 * rng.lognormal(0, 0.5, 10)).clip(1.5, 20)
-    return _with_companions(v, b, logn, {ion: LOW_IONS[ion] for ion in ("MgII", "FeII", "MgI")}, rng)
+    return with_companions(v, b, logn, {ion: LOW_IONS[ion] for ion in ("MgII", "FeII", "MgI")}, rng)
 
 
 def high_ions(rng):
     count = rng.integers(1, 9)
     kelvin, turbulence = 10 ** rng.uniform(4, 5, count), 7 * rng.lognormal(0, 0.5, count)
     ratios = {"CIV": (0, 0, 0), "SiIV": (-0.9, 0.3, 0.3)}
-    clouds = _with_companions(rng.normal(0, 45, count), turbulence, rng.uniform(12.5, 14.3, count), ratios, rng)
+    clouds = with_companions(rng.normal(0, 45, count), turbulence, rng.uniform(12.5, 14.3, count), ratios, rng)
     for ion, rows in clouds.items():
         rows[:, 1] = np.sqrt(turbulence**2 + 0.12895**2 * kelvin / atomic_table().ions[ion][0].mass)
     return clouds

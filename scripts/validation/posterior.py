@@ -118,7 +118,7 @@ def ten_clouds(_, count=40):
 def _blend(number):
     rng = np.random.default_rng([2, number])
     clouds = {"MgII": np.array([(-2, 5, 12.5), (2, 5, 12.5)]), "FeII": np.array([(-2, 5, 12.6), (2, 5, 12.3)])}
-    system = hpcvp.fit_spectrum(mocks.observe(clouds, 150, rng, alpha=1e-6), z=1, alpha=True, method=OPTIONS.method)[
+    system = hpcvp.fit_spectrum(mocks.observe(clouds, 150, rng, isotopes=True), z=1, alpha=True, method=OPTIONS.method)[
         "systems"
     ][0]
     return system["dalpha"] / system["dalpha_err"]
