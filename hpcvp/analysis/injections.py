@@ -11,10 +11,12 @@ from hpcvp.analysis.absorber import Settings
 from hpcvp.analysis.sightline import Prepared
 from hpcvp.analysis.together import fit_together
 from hpcvp.physics.atomic import C_KMS, log_velocity
+from hpcvp.physics.detection import BLUE_SIGMA
 from hpcvp.physics.instrument import pixel_widths
 from hpcvp.physics.profile import absorb
 from hpcvp.physics.scene import COLUMN, V
 from hpcvp.search.candidates import Absorber
+from hpcvp.search.features import Features
 from hpcvp.search.owners import SELECT_KMS
 from hpcvp.simulate.complexes import RATIOS, draw_clouds
 from hpcvp.simulate.sightlines import doublet_strength
@@ -81,15 +83,27 @@ def _absorbed(
     rng: np.random.Generator,
     spectrum: Spectrum,
 ) -> Spectrum:
-    """The spectrum seen through more gas. Dimming takes noise away too, which is put back, so the errors still hold."""
+    """The spectrum seen through more gas, with the noise and the errors that a real line there would have."""
     if number not in prepared.files or spectrum.resolution is None:
         return spectrum
     position = log_velocity(spectrum.wavelength) + prepared.offsets[number]
     light = np.minimum(absorb(position, pixel_widths(position), spectrum.resolution, lines, ions, clouds), 1)
-    noise = (
-        spectrum.error
-        * np.interp(position, prepared.files[number].position, prepared.files[number].spectrum.noise_pixel)
-        * np.sqrt(1 - light**2)
-        * rng.standard_normal(len(light))
-    )
-    return replace(spectrum, flux=spectrum.flux * light + noise)
+    features = prepared.files[number]
+    variance = 1 - _photon_share(features) * (1 - light)
+    noise = spectrum.error * np.interp(position, features.position, features.spectrum.noise_pixel)
+    noise *= np.sqrt(variance - light**2) * rng.standard_normal(len(light))
+    return replace(spectrum, flux=spectrum.flux * light + noise, error=spectrum.error * np.sqrt(variance))
+
+
+def _photon_share(features: Features) -> float:
+    """The share of the variance that the quasar's own light makes, from how the errors fall in real lines.
+
+    Without any, it is taken as a half. It is kept under 0.95, so that no error becomes zero.
+    """
+    variance, valid = features.spectrum.error**2, features.spectrum.error > 0
+    inside, clear = valid & (features.ratio > BLUE_SIGMA), valid & (features.ratio < 1)
+    if not clear.any():
+        return 0.5
+    fall = 1 - variance[inside] / np.interp(features.position[inside], features.position[clear], variance[clear])
+    depth = features.depth[inside].clip(0, 1)
+    return float(np.clip((depth @ fall + 0.05) / (depth @ depth + 0.1), 0, 0.95))

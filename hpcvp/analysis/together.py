@@ -8,7 +8,6 @@ from hpcvp.analysis.absorber import Settings, fit_absorber, observed
 from hpcvp.analysis.frame import AbsorberRows
 from hpcvp.analysis.ions import ions_of, is_same_gas, other_phases
 from hpcvp.analysis.neighbours import Neighbours
-from hpcvp.analysis.proposal import decompose
 from hpcvp.analysis.sightline import Prepared
 from hpcvp.fitting.decompose import Decomposition
 from hpcvp.fitting.fit import Fit
@@ -35,7 +34,7 @@ def fit_together(
 
     def quick_fit(number: int, own: Sequence[str]) -> Fit | None:
         seen = observed(prepared, absorbers[number], own, quick, partial(neighbours.light, number))
-        return None if seen is None else decompose(Decomposition(seen.data, settings.criterion), settings.start)
+        return None if seen is None else Decomposition(seen.data, settings.criterion).sketch()
 
     neighbours.settle(quick_fit)
     fitted: list[tuple[Absorber, AbsorberRows]] = []

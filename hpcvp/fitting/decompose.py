@@ -13,7 +13,7 @@ import numpy as np
 from hpcvp.fitting import fit as fitting
 from hpcvp.fitting.data import MAX_CLOUDS, AbsorberData
 from hpcvp.fitting.fit import Fit
-from hpcvp.fitting.moves import Move, Proposer
+from hpcvp.fitting.moves import DOUBTFUL, Move, Proposer
 from hpcvp.fitting.prior import BELIEFS, Prior
 from hpcvp.fitting.solver import Effort
 from hpcvp.fitting.trials import MOST_EFFORT, TRIAL, Child, Judge, parameter_counts
@@ -62,6 +62,18 @@ class Decomposition:
 
         steps: list[Step] = [self._growth, lambda fit: self.proposer.pruning(fit, thorough=False), untried, fallback]
         return self._run("network", clouds[chances >= LIKELY], steps, calibrated=True)
+
+    def sketch(self) -> Fit:
+        """A model with about the right profile, from a few generations of growth and no pruning."""
+        fit = fitting.fit(
+            self.data, self.proposer.first_clouds()[:MAX_CLOUDS], self.prior, effort=TRIAL, calibrate=False
+        )
+        for _ in range(_TRUSTED_GENERATIONS):
+            moves = [move for move in self.proposer.growth(fit, thorough=False) if move.promise > DOUBTFUL]
+            if not (children := self.judge.children(fit, moves)):
+                break
+            fit = self._adopt(fit, children, calibrate=False)
+        return fit.refit(fit.clouds, TRIAL)
 
     def prune(self, clouds: Clouds) -> Fit:
         """These clouds, fitted, less those that the criterion does not keep."""

@@ -14,6 +14,7 @@ from hpcvp.fitting.data import MAX_CLOUDS
 from hpcvp.fitting.fit import Fit
 from hpcvp.fitting.intervals import Interval
 from hpcvp.fitting.posterior import Posterior
+from hpcvp.fitting.verdicts import IN_LINE
 from hpcvp.physics.atomic import C_KMS, PART_REACH_KMS, UNKNOWN, Transition
 from hpcvp.physics.clouds import Clouds
 from hpcvp.physics.detection import RED_SIGMA, apparent_optical_depth, optical_depth_quantiles
@@ -149,8 +150,12 @@ class LineMeasurer:
 
     def row(self, line: Transition) -> Line:
         """The width and the apparent-optical-depth column, as weighted means over the files."""
+        clearest, values, variances = self.clearest(line), [], []
+        is_all = clearest.model[[0, -1]].min() > 1 - 0.1 * IN_LINE and self._is_whole(clearest)
         has_clouds = self._fit.clouds.present[:, self._ion[line]].any()
-        whole, values, variances = float(self._area(self._fitted, line)) if has_clouds else 0.0, [], []
+        whole = (
+            clearest.width @ (1 - clearest.model) if is_all or not has_clouds else float(self._area(self._fitted, line))
+        )
         for profile in self.profiles[line]:
             _, width, flux, error, model, continuum_variance, _ = profile
             values.append([whole + width @ (model - flux), width @ apparent_optical_depth(flux, profile.floor)])

@@ -1,6 +1,7 @@
 """Catalogues: one HDF5 file of tables that astropy and plain h5py both read."""
 
 import contextlib
+import functools
 import json
 from bisect import bisect_left
 from collections import Counter
@@ -144,10 +145,19 @@ def open_catalogue(path: Path) -> Iterator[Catalogue]:
 
 def as_astropy(rows: np.ndarray) -> Any:
     """A table as an astropy Table, with units and with text decoded."""
-    from astropy.table import Table
+    from astropy.table import Column, Table
 
     names = rows.dtype.names or ()
     columns = [
         np.char.decode(rows[name], "utf-8", "replace") if rows.dtype[name].kind == "S" else rows[name] for name in names
     ]
-    return Table(columns, names=names, units={name: unit for name in names if (unit := unit_of(name))})
+    return Table(
+        [Column(values, name, unit=_unit(name)) for values, name in zip(columns, names, strict=True)], copy=False
+    )
+
+
+@functools.cache
+def _unit(column: str) -> Any:
+    from astropy.units import Unit
+
+    return Unit(unit) if (unit := unit_of(column)) else None

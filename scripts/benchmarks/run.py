@@ -193,11 +193,13 @@ def spectra():
             [[2 * np.exp(each.stretch.position[:225] / C_KMS), each.flux[:225], each.error[:225]] for each in seen]
         ).transpose(1, 0, 2)
         spectrum = hpcvp.Spectrum.from_arrays(*arrays.reshape(3, -1), 45000)
-        ours.append(seconds_of(lambda: hpcvp.fit_spectrum(spectrum, z=1.0), 1))
+        ours.append(
+            [seconds_of(lambda: hpcvp.fit_spectrum(spectrum, z=1.0, method=each), 1) for each in ("fit", "posterior")]
+        )
         cases.append((*arrays, clouds[:, [0, 1, 3, 4]]))
     theirs = voigtfit(lines, *map(np.array, zip(*cases, strict=True)), 240)
     print(
-        f"8 clouds, MgII + FeII, median: from nothing {np.median(ours):.3f} s; "
+        f"8 clouds, MgII + FeII, median: from nothing, fit and posterior {np.median(ours, axis=0).round(3)} s; "
         f"VoigtFit from the truth {np.median(theirs):.3f} s"
     )
 
@@ -217,9 +219,14 @@ def spectra():
             f"read and normalise {pixels:,} pixels: "
             f"{seconds_of(lambda: normalise(hpcvp.read_spectrum(paths[0]))):.3f} s"
         )
-    each = [seconds_of(lambda: hpcvp.fit_spectrum(hpcvp.read_spectrum(path)), 1) for path in paths[:11]]
-    print(f"read, search and fit 200,000 pixels, Python: median {np.median(each):.2f} s")
-    on_one_and_two_ranks("fit 200,000 pixels", len(paths), 0, "fit", *paths, "--out", WORK / "long.h5")
+    for method in ("fit", "posterior"):
+        each = [
+            seconds_of(lambda: hpcvp.fit_spectrum(hpcvp.read_spectrum(path), method=method), 1) for path in paths[:11]
+        ]
+        print(f"read, search and fit 200,000 pixels, Python, {method}: median {np.median(each):.2f} s")
+    on_one_and_two_ranks(
+        "fit 200,000 pixels", len(paths), 0, "fit", *paths, "--method", "fit", "--out", WORK / "long.h5"
+    )
     on_one_and_two_ranks("plot", 24, 0, "plot", WORK / "long.h5", "--limit", 24, "--out", WORK / "figures")
 
 
