@@ -20,7 +20,8 @@ from hpcvp.physics.atomic import C_KMS, INTERLOPER, UNKNOWN
 from hpcvp.physics.clouds import Clouds
 from hpcvp.physics.detection import RED_SIGMA
 from hpcvp.physics.scene import ABSENT, COLUMN, THERMAL, B, V
-from hpcvp.search.candidates import LINK_KMS, Absorber
+from hpcvp.search.candidates import Absorber
+from hpcvp.search.contest import LINK_KMS
 from hpcvp.search.owners import SELECT_KMS
 from hpcvp.store.listed import ListedCloud
 

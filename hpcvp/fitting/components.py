@@ -75,7 +75,7 @@ def cloud_rows(fit: Fit, cloud: int, errors: Clouds, bits: np.ndarray) -> list[C
         kelvin, rest = masses[data.ions[0]] / THERMAL_KMS**2, np.sqrt(max(1 - share, 0.01))
         heat = propagated(kelvin * share * width**2, 2 * kelvin * share * width, kelvin * width**2)
         shared |= heat.named("temperature", ends=False)
-        shared |= propagated(width * np.sqrt(1 - share), rest, -width / (2 * rest)).named("b_turb", ends=False)
+        shared |= propagated(width * np.sqrt(max(1 - share, 0)), rest, -width / (2 * rest)).named("b_turb", ends=False)
     rows = []
     for ion, name in enumerate(data.ions) if own.is_metal[0] else [(len(data.ions), UNKNOWN)]:
         excess = masses[data.ions[0]] / masses.get(name, masses[data.ions[0]]) - 1

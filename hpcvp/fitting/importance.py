@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpcvp.fitting.intervals import PERCENTILES
 from hpcvp.fitting.likelihood import LOWER, UPPER, Problem, Workspace, evaluate
 from hpcvp.fitting.solver import Effort, factorise, invert, minimise
 from hpcvp.jit import helper, inlined
 from hpcvp.physics.scene import Scene
 
 MEAN, DEVIATION, LOW, MEDIAN, HIGH = range(5)
-_PERCENTILES = (0.158655, 0.5, 0.841345)
 # χ² two σ out must be within this of 4, which bounds the shift of a percentile by about 0.09σ.
 _QUADRATIC_SLACK = 0.45
 _CLEAR_OF_BOUND_SIGMAS = 3.3
@@ -215,10 +215,10 @@ def _summarise(sampler: Sampler, count: int, mass: float) -> None:
         summary[label, MEAN], summary[label, DEVIATION] = mean, deviation
         cell, below = 0, 0.0
         for k in range(3):
-            while cell < _BINS - 1 and below + histogram[cell] < _PERCENTILES[k]:
+            while cell < _BINS - 1 and below + histogram[cell] < PERCENTILES[k] / 100:
                 below += histogram[cell]
                 cell += 1
-            summary[label, LOW + k] = start + size * (cell + (_PERCENTILES[k] - below) / histogram[cell])
+            summary[label, LOW + k] = start + size * (cell + (PERCENTILES[k] / 100 - below) / histogram[cell])
 
 
 @helper

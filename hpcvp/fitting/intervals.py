@@ -1,5 +1,6 @@
 """A value with its interval."""
 
+# Compiled into kernels.
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,31 +1,22 @@
-"""Finding absorbers, with or without a redshift to look at.
-
-Candidates are accepted best first. A later one loses its evidence where an accepted absorber's other lines can
-explain its pixels, so that FeII or SiII does not come back as a false doublet. One that fails because another line
-lies on it is tested again with that line taken out.
-"""
+"""Finding absorbers, with or without a redshift to look at."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from hpcvp.physics.atomic import C_KMS, COMPANIONS, AtomicTable, Transition
-from hpcvp.physics.detection import BLUE_SIGMA, RED_SIGMA, absorbing_regions
+from hpcvp.physics.atomic import C_KMS, AtomicTable, Transition
+from hpcvp.physics.detection import RED_SIGMA, absorbing_regions
+from hpcvp.search.contest import LINK_KMS, Contest
 from hpcvp.search.features import Features
 from hpcvp.search.match import Candidate, examine
-from hpcvp.search.owners import BORNE_OUT, SELECT_KMS, Owner, Owners, without_line
+from hpcvp.search.owners import SELECT_KMS
 from hpcvp.search.path import is_clear, path_steps, searched
 
-#: Features this close in km/s are one absorber.
-LINK_KMS = 500.0
 #: An absorber below this confidence is doubtful.
 SURE = 0.95
-# A feature is accepted at odds of 3 to 1. Beside an accepted one of its own ion, or at the redshift of another
-# ion's, it is this many e-folds likelier from the start.
-_ACCEPT, _LINKED, _COINCIDENT = math.log(3), 2.5, 2.0
 # Always searched, asked for or not, so that their lines have an owner: each ion's lines, by rank in strength.
 _ANCHORS = (("MgII", 0, 1), ("CIV", 0, 1), ("FeII", 0, 2), ("FeII", 1, 3), ("SiIV", 0, 1), ("AlIII", 0, 1))
 # A doublet at a redshift that the user named is this many e-folds likelier than one met in a search.
@@ -61,11 +52,11 @@ class Search:
                 if ion in ions and ion not in paths:
                     paths[ion] = path_steps(features, pixels, strong)
                 candidates += [
-                    self._examine(region, strong, weak)
+                    examine(features, self._table, region, strong, weak)
                     for region in regions.tolist()
                     if pixels[slice(*region)].mean() > 0.5
                 ]
-        accepted = self._accept(candidates, [])
+        accepted = Contest(features, table, candidates).run()
         every = dict.fromkeys(candidate.strong.ion for candidate, _ in accepted)
         return [absorber for ion in every for absorber in self._group(ion, accepted, candidates)], paths
 
@@ -87,17 +78,23 @@ class Search:
         part = features.spectrum.between(*(lines[0].position + centre + np.array([-1, 1]) * _FURTHEST_LINK_KMS))
         ends = features.position[features.regions - (0, 1)] - strong.position - centre
         regions = self._with_partner(features.regions[(abs(ends) < _FURTHEST_LINK_KMS).any(axis=1)], strong, weak)
-        candidates = [self._examine(region, strong, weak) for region in regions.tolist()] if strong is not weak else []
+        candidates = (
+            [examine(features, self._table, region, strong, weak) for region in regions.tolist()]
+            if strong is not weak
+            else []
+        )
 
         def is_near(low: float, high: float) -> bool:
             return low < centre + SELECT_KMS and high > centre - SELECT_KMS
 
         chosen = [candidate for candidate in candidates if is_near(candidate.low, candidate.high)]
         if chosen:
-            best = max(chosen, key=lambda candidate: self._odds(candidate, []))
-            accepted = self._accept(
-                [other for other in candidates if other is not best], [(best, self._odds(best, []) + _ASKED_FOR)]
+            best, contest = (
+                max(chosen, key=lambda candidate: candidate.best_odds),
+                Contest(features, self._table, candidates),
             )
+            contest.accept(best, best.best_odds + _ASKED_FOR)
+            accepted = contest.run()
             return next(
                 group for group in self._group(ion, accepted, candidates) if (group.ranges[:, 0] == best.low).any()
             )
@@ -150,158 +147,6 @@ class Search:
                 for first, stop in places.tolist()
             ]
         ]
-
-    def _examine(
-        self, region: Sequence[int], strong: Transition, weak: Transition, features: Features | None = None
-    ) -> Candidate:
-        ions = self._table.ions
-        supporters = [
-            line
-            for ion in COMPANIONS.get(strong.ion, ())[:2]
-            for line in ions[ion][:2]
-            if ion != "MgI" or line is ions[ion][0]
-        ]
-        return examine(features or self._features, region[0], region[1], strong, weak, supporters)
-
-    def _odds(
-        self, candidate: Candidate, accepted: list[tuple[Candidate, float]], owners: Owners | None = None
-    ) -> float:
-        bonus, evidence = 0.0, []
-        for other, _ in accepted:
-            apart = max(other.low - candidate.high, candidate.low - other.high)
-            same = other.strong.ion == candidate.strong.ion
-            bonus = max(bonus, _LINKED * (same and apart < LINK_KMS), _COINCIDENT * (apart < SELECT_KMS))
-        for peak in candidate.peaks:
-            if owners is None:  # the most that it can come to
-                evidence.append(max(peak.evidence, 0))
-                continue
-            least, most = sorted(
-                owners.odds(line.position + peak.centre, line) for line in (candidate.strong, candidate.weak)
-            )
-            # A line that has another owner is no evidence, but neither is it a fault that it does not match.
-            floor = 0 if most > BORNE_OUT / 2 > least else min(peak.evidence, -1 if least > BORNE_OUT / 2 else 0)
-            evidence.append(floor if least == BORNE_OUT else max(peak.evidence - least - most, floor))
-        return candidate.prior + sum(evidence) + bonus * (max(evidence) > 0)
-
-    def _accept(
-        self, candidates: list[Candidate], accepted: list[tuple[Candidate, float]]
-    ) -> list[tuple[Candidate, float]]:
-        owners = Owners(self._features, self._table)
-
-        def accept(candidate: Candidate, odds: float) -> None:
-            accepted.append((candidate, odds))
-            owners.add(Owner(candidate.low, candidate.high, candidate.strong))
-
-        for candidate, _ in accepted:
-            owners.add(Owner(candidate.low, candidate.high, candidate.strong))
-        waiting = sorted(candidates, key=lambda candidate: -self._odds(candidate, []))
-        features, tried = self._features, set[tuple]()
-        while True:  # until a pass accepts nothing: an acceptance can lift a neighbour that was passed over
-            count = len(accepted)
-            for candidate in waiting:
-                if (
-                    self._odds(candidate, accepted) > _ACCEPT
-                    and (odds := self._odds(candidate, accepted, owners)) > _ACCEPT
-                ):
-                    accept(candidate, odds)
-            waiting = [each for each in waiting if all(each is not other for other, _ in accepted[count:])]
-            if (
-                len(accepted) == count
-                and (rest := owners.without_their_lines()).line_counts[-1] < 0.8 * features.line_counts[-1]
-            ):
-                # Fewer lines are now unrelated, so a chance match is less likely than it was.
-                features, waiting = rest, [each for each in waiting if not self._is_owned(each, owners)]
-                waiting = [self._examine(each.region, each.strong, each.weak, rest) for each in waiting]
-                waiting.sort(key=lambda candidate: -self._odds(candidate, []))
-                continue
-            if len(accepted) == count:
-                blends = [
-                    blend
-                    for each in waiting
-                    for blend in self._unblended(features, each, waiting, accepted, owners, tried)
-                ]
-                for odds, candidate, original, partner in sorted(blends, key=lambda blend: -blend[0]):
-                    if odds > _ACCEPT and any(original is each for each in waiting):
-                        for each in (candidate, *(each for each in waiting if each is partner)):
-                            accept(each, odds)
-                        waiting = [each for each in waiting if each is not original and each is not partner]
-            if len(accepted) == count:
-                return accepted
-
-    def _is_owned(self, candidate: Candidate, owners: Owners) -> bool:
-        members = candidate.strong, candidate.weak
-        return all(
-            owners.odds(line.position + peak.centre, line) == BORNE_OUT for peak in candidate.peaks for line in members
-        )
-
-    def _unblended(
-        self,
-        features: Features,
-        candidate: Candidate,
-        waiting: list[Candidate],
-        accepted: list[tuple[Candidate, float]],
-        owners: Owners,
-        tried: set[tuple],
-    ) -> Iterator[tuple[float, Candidate, Candidate, Candidate | None]]:
-        """The odds of a candidate with each line that lies on it taken out; what it then is, and was; and the other.
-
-        The line may be an accepted absorber's, or a member of another waiting candidate, which then shares its fate.
-        """
-        for member, clean in ((candidate.strong, candidate.weak), (candidate.weak, candidate.strong)):
-            low, high = member.position + candidate.low, member.position + candidate.high
-            if all(owners.odds(clean.position + peak.centre, clean) > BORNE_OUT / 2 for peak in candidate.peaks):
-                continue
-            lying: list[tuple[Transition, Transition, float, float, Candidate | None]] = [
-                (line, other, each.low, each.high, each)
-                for each in waiting
-                for line, other in ((each.strong, each.weak), (each.weak, each.strong))
-                if line.position + each.low < high and line.position + each.high > low and line is not member
-                if each.prior + candidate.prior + BORNE_OUT + _ACCEPT > 0  # or no match could make up for the two
-            ]
-            for owner, line in owners.lines_at(low, high, member):
-                middle = (
-                    max(low - line.position, owner.low - SELECT_KMS)
-                    + min(high - line.position, owner.high + SELECT_KMS)
-                ) / 2
-                others = [
-                    each
-                    for each in self._table.ions[line.ion][:6]
-                    if each is not line and 1 / 3 < each.strength / line.strength < 3
-                ]
-                others = [
-                    each
-                    for each in others
-                    if features.at(features.ratio, each.position + np.array([middle]), 0)[0] > RED_SIGMA
-                ]
-                lying += [(line, other, owner.low - SELECT_KMS, owner.high + SELECT_KMS, None) for other in others[:1]]
-            for line, other, start, stop, partner in lying:
-                if (key := (candidate.region, candidate.strong, member, line, start)) in tried:
-                    continue
-                tried.add(key)
-                if (
-                    partner is not None
-                    and owners.odds(other.position + self._deepest(other, start, stop), other) > BORNE_OUT / 2
-                ):
-                    continue
-                rest = without_line(features, line, other, start, stop)
-                if rest.ratio[slice(*candidate.region)].max() < BLUE_SIGMA:
-                    continue
-                found = self._examine(candidate.region, candidate.strong, candidate.weak, rest)
-                lost = [owners.odds(clean.position + peak.centre, clean) for peak in found.peaks]
-                peaks = [
-                    peak._replace(evidence=peak.evidence - each) for peak, each in zip(found.peaks, lost, strict=True)
-                ]
-                yield (
-                    self._odds(found._replace(peaks=peaks), accepted) + (0 if partner is None else partner.prior),
-                    found,
-                    candidate,
-                    partner,
-                )
-
-    def _deepest(self, line: Transition, low: float, high: float) -> float:
-        """The velocity between two others at which a line is deepest."""
-        velocity = np.linspace(low, high, 3 + int((high - low) / self._features.sigma))
-        return velocity[self._features.at(self._features.depth, line.position + velocity, 0).argmax()]
 
     def _group(self, ion: str, accepted: list[tuple[Candidate, float]], candidates: list[Candidate]) -> list[Absorber]:
         """Join an ion's accepted features into absorbers."""

@@ -7,11 +7,12 @@ against the feature only a little, and a black or partly blended absorber passes
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from hpcvp.physics.atomic import Transition
+from hpcvp.physics.atomic import COMPANIONS, AtomicTable, Transition
 from hpcvp.physics.detection import RED_SIGMA
 from hpcvp.physics.peaks import prominent_peaks
 from hpcvp.search.features import Features
@@ -51,6 +52,15 @@ class Candidate(NamedTuple):
     peaks: list[Peak]
     prior: float  # log odds before the match, with any support from other ions
 
+    @property
+    def best_odds(self) -> float:
+        """The most that its odds can come to, if the peaks that do not match have another line on them."""
+        return self.prior + sum(max(peak.evidence, 0) for peak in self.peaks)
+
+    def is_at(self, other: "Candidate") -> bool:
+        """Whether both are of one feature and one doublet."""
+        return self.region == other.region and self.strong is other.strong
+
 
 def partner_depths(depth: np.ndarray, noise: np.ndarray, ratio: float, sigma: float) -> tuple[np.ndarray, np.ndarray]:
     """The depth of a line ``ratio`` times weaker than one of this ``depth``: if resolved, and if most saturated."""
@@ -60,9 +70,10 @@ def partner_depths(depth: np.ndarray, noise: np.ndarray, ratio: float, sigma: fl
 
 
 def examine(
-    features: Features, first: int, stop: int, strong: Transition, weak: Transition, supporters: list[Transition]
+    features: Features, table: AtomicTable, region: Sequence[int], strong: Transition, weak: Transition
 ) -> Candidate:
-    """Test the absorbing region [first, stop) as the ``strong`` member of a doublet."""
+    """Test an absorbing ``region`` of pixels as the ``strong`` member of a doublet."""
+    first, stop = region
     pad = math.ceil(features.sigma_pixels) + 1
     part = slice(max(first - pad, 0), stop + pad)
     position, gap = features.position[part], weak.position - strong.position
@@ -121,6 +132,9 @@ def examine(
         peaks.append(Peak(start, centre, end, evidence))
 
     top = int(depth.argmax())
+    # Only a companion's strong lines count: its first two, if they are alike.
+    ions = [table.ions[ion] for ion in COMPANIONS.get(strong.ion, ())[:2]]
+    supporters = [line for lines in ions for line in lines[:2] if 3 * line.strength > lines[0].strength]
     support = sum(_supports(features, position + line.position - strong.position, depth, top) for line in supporters)
     return Candidate(
         strong,
