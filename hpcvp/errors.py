@@ -1,4 +1,4 @@
-"""The one exception that stands for a user's mistake, and help with wording it."""
+"""The exception that stands for a user's mistake, and help with wording it."""
 
 import difflib
 from collections.abc import Iterable
@@ -8,11 +8,17 @@ class InputError(Exception):
     """Bad input. The message is one line that names the file, the cause and the remedy."""
 
 
+class Skipped(InputError):
+    """An input that is rightly no quasar's spectrum, such as a sky fibre. In a batch it is not a failure."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The remedy for an unknown name: the nearest known one, or else all of them."""
-    names = {name.lower(): name for name in known}
-    near = difflib.get_close_matches(word.lower(), names, n=1)
-    return f"did you mean '{names[near[0]]}'?" if near else f"use one of {', '.join(names.values())}"
+    names = list(known)
+    folded = [name.lower() for name in names]
+    near = difflib.get_close_matches(word.lower(), folded, n=1)
+    alike = " or ".join(f"'{name}'" for name in names if [name.lower()] == near)
+    return f"did you mean {alike}?" if near else f"use one of {', '.join(names)}"
 
 
 def explain(error: Exception, where: object) -> str:

@@ -55,6 +55,8 @@ def covered_lines(
     chosen: list[Transition] = []
     for ion in ions:
         inside = [line for line in table.ions[ion] if first < line.position < last]
+        if (every_line or ion == absorber.ion) and not {*inside} & {*table.leading(ion)}:
+            continue
         cover = {line: features.at(features.covered, line.position + velocity, 0).mean() for line in inside}
         usable = [
             line

@@ -13,9 +13,10 @@ from hpcvp.analysis.frame import AbsorberRows
 from hpcvp.analysis.ions import ALL, is_same_gas
 from hpcvp.analysis.sightline import Prepared
 from hpcvp.analysis.together import fit_together
-from hpcvp.errors import InputError, explain
+from hpcvp.errors import InputError, Skipped, explain
 from hpcvp.physics.atomic import UNKNOWN, AtomicTable, atomic_table
 from hpcvp.search.candidates import Absorber
+from hpcvp.spectra.quasars import Quasars
 from hpcvp.spectra.sources import Sightline
 from hpcvp.spectra.spectrum import Spectrum
 from hpcvp.store import catalogue
@@ -36,6 +37,7 @@ class Job:
     settings: Settings
     listed: Sequence[ListedCloud]
     inject: int
+    quasars: Quasars | None
     is_alone: bool = False  # one sightline, and listed clouds of one: they belong together whatever their names
 
     def for_sightlines(self, count: int) -> "Job":
@@ -49,10 +51,14 @@ class Job:
             return self.solve(sightline, spectra, types)
         except Exception as error:
             message = explain(error, sightline.source)
-        row = SightlineRow(sightline.name, sightline.source, "failed", message)
+        row = SightlineRow(
+            sightline.name, sightline.source, "skipped" if isinstance(spectra, Skipped) else "failed", message
+        )
         return {name: as_rows(dtype, [row] * (name == "sightlines")) for name, dtype in types.items()}
 
     def solve(self, sightline: Sightline, spectra: list[Spectrum], types: dict) -> Tables:
+        spectra = [self.quasars.completed(each, sightline.name) for each in spectra] if self.quasars else spectra
+        ra, dec = next((each.position for each in spectra if np.isfinite(each.position[0])), (np.nan, np.nan))
         prepared = Prepared(sightline, spectra, self.table)
         paths: dict[str, np.ndarray] = {}
         if self.listed:
@@ -81,6 +87,9 @@ class Job:
                 z_qso=np.nan if prepared.z_qso is None else prepared.z_qso,
                 z_path=float(np.diff(next(iter(paths.values()))[:, :2]).sum()) if paths else 0.0,
                 n_systems=len(rows["systems"]),
+                ra=ra,
+                dec=dec,
+                survey_id=spectra[0].survey_id,
             )
         ]
         columns["path"] = [
@@ -122,7 +131,13 @@ def _numbered(fitted: list[tuple[Absorber, AbsorberRows]], sightline: str) -> tu
     }
 
 
-def make_job(atomic: str | Path | None, components: str | Path | None, inject: int, settings: dict[str, Any]) -> Job:
+def make_job(
+    atomic: str | Path | None,
+    components: str | Path | None,
+    inject: int,
+    settings: dict[str, Any],
+    quasars: str | Path | None = None,
+) -> Job:
     table = atomic_table(atomic)
     listed = read_clouds(Path(components)) if components else []
     try:
@@ -141,4 +156,10 @@ def make_job(atomic: str | Path | None, components: str | Path | None, inject: i
     if ions and listed:
         raise InputError(f"{components}: --also cannot add ions to listed clouds; add their rows to this table")
     lines = [table.line(name).name for names in skipped for name in names.split(",")]
-    return Job(table, replace(Settings(**settings), also=tuple(ions), skip_line=tuple(lines)), listed, inject)
+    return Job(
+        table,
+        replace(Settings(**settings), also=tuple(ions), skip_line=tuple(lines)),
+        listed,
+        inject,
+        Quasars(Path(quasars)) if quasars else None,
+    )

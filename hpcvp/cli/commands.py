@@ -77,6 +77,7 @@ def fit(
     vacuum: Vacuum = False,
     columns: Columns = None,
     mask: Masks = None,
+    quasars: Annotated[Path | None, Option(help="A quasar catalogue that gives each sightline its redshift.")] = None,
     method: Annotated[
         str, Option(help="posterior, or fit: least squares with Gaussian errors, for speed.")
     ] = "posterior",

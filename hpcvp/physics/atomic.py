@@ -149,6 +149,10 @@ class AtomicTable:
         }
         return AtomicTable({ion: tuple(lines) for ion, lines in kept.items()})
 
+    def leading(self, ion: str) -> list[Transition]:
+        """The lines by which an ion can lead a fit: those with over a thousandth of its strongest's strength."""
+        return [line for line in self.ions[ion] if line.strength > 1e-3 * self.ions[ion][0].strength]
+
     def has_doublet(self, ion: str) -> bool:
         """Whether an ion's two strongest lines lie side by side. CaII's are the furthest apart, by 2,700 km/s."""
         lines = self.ions[ion]

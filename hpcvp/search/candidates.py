@@ -66,7 +66,7 @@ class Search:
         near = np.linspace(centre - SELECT_KMS, centre + SELECT_KMS, 31)
         lines = [
             line
-            for line in self._table.ions[ion]
+            for line in self._table.leading(ion)
             if features.at(features.covered, line.position + near, 0).mean() > 0.3
         ]
         if not lines:

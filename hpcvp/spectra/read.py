@@ -17,7 +17,7 @@ def is_fits(path: Path) -> bool:
 def read_raw(path: Path, columns: str | None = None, targets: slice = slice(None)) -> list[Raw]:
     """The spectra in a file, as it has them."""
     if os.path.isdir(path):
-        raise InputError(f"{path}: is a folder; name the spectra in it, as in {path}/*.fits")
+        raise InputError(f"{path}: is a folder that cannot be read, or has no spectra; name a FITS or text file")
     if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"{path}: is a pipe or a device, which could keep a job waiting; save it as a file")
     if not is_fits(path):

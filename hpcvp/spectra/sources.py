@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hpcvp.errors import InputError, explain
+from hpcvp.errors import InputError, Skipped, explain
 from hpcvp.physics.atomic import C_KMS, AtomicTable
 from hpcvp.spectra.read import read_raw
 from hpcvp.spectra.spectrum import Resolution, Spectrum, interpret, parse_range, parse_resolution, parse_unit
@@ -27,6 +27,7 @@ class Source:
     columns: str | None = None
     masks: tuple[tuple[float, float], ...] = ()
     velocity_offset: float = 0.0
+    is_named: bool = True  # by the user, and not just found in a folder
 
 
 @dataclass(frozen=True)
@@ -101,10 +102,18 @@ def load(sightline: Sightline) -> Iterator[tuple[Sightline, list[Spectrum] | Inp
         if not all(raws):
             raise InputError(f"{sightline.source}: holds no target; leave it out")
     except Exception as error:
-        yield sightline, InputError(explain(error, sightline.source))
+        # A folder of spectra often has a table about them too.
+        is_table = any(not each.is_named and each.path.suffix.lower() == ".csv" for each in sightline.sources)
+        yield sightline, (Skipped if is_table else InputError)(explain(error, sightline.source))
         return
     for files in zip(*raws, strict=True):
         target = f":{files[0].target}" if files[0].target else ""
+        if what := files[0].not_a_target:
+            yield (
+                replace(sightline, name=sightline.name + target),
+                Skipped(f"{sightline.source}{target}: is {what}; give a quasar's spectrum"),
+            )
+            continue
         try:
             spectra: list[Spectrum] | InputError = [
                 _offset(

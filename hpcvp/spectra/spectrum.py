@@ -45,6 +45,8 @@ class Spectrum:
     uncorrected_frame: str = ""  # where the file names one that it gives no way to leave
     target: str = ""
     orders: tuple["Spectrum", ...] = ()
+    position: tuple[float, float] = (np.nan, np.nan)  # right ascension and declination, in degrees
+    survey_id: str = ""
 
     @staticmethod
     def from_arrays(
@@ -196,7 +198,20 @@ def interpret(raw: Raw, name: str, resolution: Resolution, wave_unit: str | None
 
     def made(parts: list[np.ndarray]) -> Spectrum:
         known = parts[3] if power is not None else None
-        return Spectrum(parts[0], parts[1], parts[2], known, name, assumed, raw.z_qso, uncorrected, raw.target)
+        return Spectrum(
+            parts[0],
+            parts[1],
+            parts[2],
+            known,
+            name,
+            assumed,
+            raw.z_qso,
+            uncorrected,
+            raw.target,
+            (),
+            raw.position,
+            raw.survey_id,
+        )
 
     return made(orders[0]) if len(orders) == 1 else replace(made(best_pixels(orders)), orders=tuple(map(made, orders)))
 

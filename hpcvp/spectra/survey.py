@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hpcvp.errors import InputError
 from hpcvp.physics.atomic import AtomicTable
-from hpcvp.spectra.formats.pairs import error_partner, flux_partner
+from hpcvp.spectra.formats.pairs import error_partner, flux_partner, redrock_partner
 from hpcvp.spectra.manifest import read_manifest
 from hpcvp.spectra.read import is_fits
 from hpcvp.spectra.sources import Sightline, Source, file_names
@@ -22,6 +22,8 @@ from hpcvp.spectra.sources import Sightline, Source, file_names
 _PIECE_BYTES, _PIECE_TARGETS = 1_000_000, 32
 # Only files above this size are opened in advance to count their targets.
 _MANY_TARGET_BYTES = 12_000_000
+_TEXT = re.compile(r"\.(txt|dat|spec|asc|ascii|tbl|e?csv|tsv)(\.gz)?$", re.IGNORECASE)
+_DESI_OTHERS = re.compile(r"(redrock|rrmodel|zbest|zmtl|emline|qso_mgii|qso_qn|spectra|hpixexp)-")
 
 
 def list_sightlines(
@@ -38,6 +40,7 @@ def list_sightlines(
         raise InputError("give either spectra or a --manifest that lists them")
     if manifest:
         return read_manifest(Path(manifest), source, wanted, table, together)
+    named, files = set(files), list(dict.fromkeys(each for path in files for each in _spectra_under(path)))
     given = set(files)
     # A glob catches error images too.
     files = [
@@ -53,9 +56,32 @@ def list_sightlines(
     names = file_names(files)
     groups = [files] if together else [[path] for path in files]
     return [
-        replace(wanted, name=names[group[0]], sources=tuple(replace(source, path=path) for path in group))
+        replace(
+            wanted,
+            name=names[group[0]],
+            sources=tuple(replace(source, path=path, is_named=path in named) for path in group),
+        )
         for group in groups
     ]
+
+
+def _spectra_under(path: Path) -> list[Path]:
+    """A file itself; or the files anywhere under a folder that may be spectra, and the folder if there are none."""
+    found, errors = list[Path](), list[OSError]()
+    for folder, folders, names in os.walk(path, onerror=errors.append) if os.path.isdir(path) else ():
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        # Beside its coadds, DESI keeps several other kinds of FITS file.
+        is_desi = any(name.startswith("coadd-") for name in names)
+        found += [
+            Path(folder, name)
+            for name in sorted(names)
+            if _may_be_spectrum(name) and not (is_desi and _DESI_OTHERS.match(name))
+        ]
+    return found + [Path(error.filename) for error in errors] or [path]
+
+
+def _may_be_spectrum(name: str) -> bool:
+    return not name.lower().startswith((".", "readme", "licen")) and (is_fits(Path(name)) or bool(_TEXT.search(name)))
 
 
 def _is_lone_image(path: Path) -> bool:
@@ -78,7 +104,10 @@ def input_files(sightlines: Sequence[Sightline]) -> list[Path]:
 
     paths = [source.path for sightline in sightlines for source in sightline.sources]
     return paths + [
-        partner for path in paths for find in (error_partner, flux_partner) if (partner := find(path, exists))
+        partner
+        for path in paths
+        for find in (error_partner, flux_partner, redrock_partner)
+        if (partner := find(path, exists))
     ]
 
 

@@ -50,10 +50,7 @@ def _write_report(path: Path, reference: Path, folder: Path) -> list[str]:
         else:
             source = reference / mocks.TRUTH_FILE if is_mock else reference
             clouds = [] if is_mock and source.read_text().count("\n") < 2 else read_clouds(source)
-            spelling = {ion.lower(): ion for ion in (UNKNOWN, *atomic_table().ions)}
-            clouds = [
-                cloud._replace(ion=spelling.get(cloud.ion.replace(" ", "").lower(), cloud.ion)) for cloud in clouds
-            ]
+            clouds = [cloud._replace(ion=_spelled(cloud.ion)) for cloud in clouds]
             pairs = pairing.pair_with_clouds(result, clouds, _PIXEL_SAMPLE)
         if is_mock and result.is_from_fit:
             values["survey"], truths, found = pairing.match_survey(result, mocks.read_truth(reference))
@@ -73,6 +70,14 @@ def _write_report(path: Path, reference: Path, folder: Path) -> list[str]:
     html = comparison.comparison_page(f"{path.name} against {reference.name}", values, pairs.paired, fits, figures)
     (folder / "report.html").write_text(html, encoding="utf-8")
     return _summary(values)
+
+
+def _spelled(ion: str) -> str:
+    """An ion as the atomic table spells it, or as it is if that lacks it."""
+    try:
+        return UNKNOWN if ion.lower() == UNKNOWN else atomic_table().name(ion)
+    except InputError:
+        return ion
 
 
 def _pixel_fits(result: Catalogue, doublets: Path | None, pairs: pairing.Pairing) -> metrics.PixelFits:

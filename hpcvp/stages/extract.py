@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpcvp.analysis.sightline import Prepared
-from hpcvp.errors import InputError, explain
+from hpcvp.errors import InputError, Skipped, explain
 from hpcvp.parallel.progress import progress
 from hpcvp.parallel.sharing import share_out
 from hpcvp.parallel.team import Team
@@ -122,6 +122,8 @@ def _cut(sightline: sources.Sightline, table: AtomicTable) -> Iterator[_Doublet 
     """Each doublet of a sightline, or why there are none."""
     for target, spectra in sources.load(sightline):
         try:
+            if isinstance(spectra, Skipped):
+                continue
             if isinstance(spectra, InputError):
                 raise spectra
             prepared = Prepared(target, spectra, table)

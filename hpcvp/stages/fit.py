@@ -36,6 +36,7 @@ def fit(
     ion: Sequence[str] | str | None = None,
     resolution: Resolution = None,
     z_qso: float | None = None,
+    quasars: str | Path | None = None,
     manifest: str | Path | None = None,
     together: bool = False,
     wave_unit: str | None = None,
@@ -57,8 +58,8 @@ def fit(
     ``widths``, ``companions``, ``also``, ``skip_line``, ``alpha`` and ``seed``. A sightline that fails gets a row
     that says why, unless all do. Collective over ``comm``.
     """
-    team, extra = Team(comm), [Path(path) for path in (atomic, components, manifest) if path]
-    job = make_job(atomic, components, inject, settings)
+    team, extra = Team(comm), [Path(path) for path in (atomic, components, manifest, quasars) if path]
+    job = make_job(atomic, components, inject, settings, quasars)
     source, wanted = (
         sources.reading(resolution, wave_unit, parse_medium(air, vacuum), columns, mask),
         sources.request(job.table, z, ion, z_qso, is_searched=not (manifest or components)),

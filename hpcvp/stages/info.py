@@ -44,7 +44,7 @@ def failures(path: Path) -> str:
     if stamp.get("kind") == catalogue.KIND:
         with catalogue.open_catalogue(path) as result:
             for rows in result.blocks("sightlines"):
-                failed = rows["message"][rows["status"] != b"ok"]
+                failed = rows["message"][rows["status"] == b"failed"]
                 count, first = count + len(failed), first or b"".join(failed[:1]).decode()
     return f"{count} sightline{'s' * (count > 1)} failed and the rest are done; the first: {first}" if count else ""
 
@@ -95,6 +95,8 @@ def _catalogue(path: Path) -> list[str]:
             lines[0] += f", by method {result.options['method']}"
         else:
             lines[0] += f" in {len(result['sightlines']):,} sightline{'s' * (len(result['sightlines']) != 1)}"
+            if skipped := sum(int((rows["status"] == b"skipped").sum()) for rows in result.blocks("sightlines")):
+                lines[0] += f", of which {skipped:,} skipped"
             first = result["sightlines"][:1000]
             notes = dict.fromkeys(
                 [

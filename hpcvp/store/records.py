@@ -17,6 +17,7 @@ LogN = Annotated[float, Stored("f8", "dex(1 / cm2)")]
 Dex = Annotated[float, Stored("f8", "dex")]
 Kms = Annotated[float, Stored("f8", "km / s")]
 Angstrom = Annotated[float, Stored("f8", "Angstrom")]
+Degrees = Annotated[float, Stored("f8", "deg")]
 Kelvin = Annotated[float, Stored("f8", "K")]
 Count = Annotated[int, Stored("i4")]
 RowNumber = Annotated[int, Stored("i8")]
@@ -33,6 +34,9 @@ class SightlineRow(NamedTuple):
     z_qso: Number = nan
     z_path: Number = nan
     n_systems: Count = 0
+    ra: Degrees = nan
+    dec: Degrees = nan
+    survey_id: Annotated[str, Stored("S24")] = ""
 
 
 class System(NamedTuple):

@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pytest
 from astropy.io import fits
+from astropy.table import Table
 
 import hpcvp
 import hpcvp.spectra.sources
@@ -143,3 +144,42 @@ def test_a_vpfit_export_has_a_file_for_each_sightline_with_normalised_vacuum_pix
     wavelength, flux, error, _ = np.loadtxt(tmp_path / "vpfit" / regions[0][0]).T
     assert len(regions) == 2 and float(regions[0][2]) < 5592.7 < float(regions[0][3])
     assert flux == pytest.approx(np.interp(wavelength, *BASE[:2]), abs=0.015) and error == pytest.approx(0.02, rel=0.15)
+
+
+def test_a_folder_of_desi_coadds_gets_redshifts_and_positions_and_skips_the_sky(tmp_path):
+    wavelength, flux, error = spectrum({"MgII": [(0, 13.5, 40)]}, span=(5000, 6200), resolution=3000, pixel=45)
+    band = np.broadcast_to(np.exp(-0.5 * np.arange(-2, 3) ** 2)[:, None], (4, 5, len(flux)))
+    fibres = {
+        "TARGETID": [11, 12, -3, 14],
+        "OBJTYPE": ["TGT", "SKY", "", "TGT"],
+        "TARGET_RA": [10.5] * 4,
+        "TARGET_DEC": [-2.0] * 4,
+    }
+    images = {"WAVELENGTH": wavelength, "FLUX": [flux] * 4, "IVAR": [error**-2] * 4, "RESOLUTION": band}
+    redshifts = {"TARGETID": [14, 11], "Z": [1.9, 1.5], "ZWARN": [0, 0], "SPECTYPE": ["QSO", "QSO"]}
+    (folder := tmp_path / "survey/dark/7").mkdir(parents=True)
+    hdus = [
+        fits.BinTableHDU(Table(fibres), name="FIBERMAP"),
+        *(fits.ImageHDU(np.array(data), name=f"B_{name}") for name, data in images.items()),
+    ]
+    fits.HDUList([fits.PrimaryHDU(), *hdus]).writeto(folder / "coadd-dark-7.fits")
+    fits.BinTableHDU(Table(redshifts), name="REDSHIFTS").writeto(folder / "redrock-dark-7.fits")
+    (tmp_path / "survey/README.txt").write_text("Spectra.")
+    (tmp_path / "survey/quasars.csv").write_text("My quasars\nTargetID;Z\n14;2,1\n\n99;3\n")
+    done = run("fit", tmp_path / "survey", "--quasars", tmp_path / "survey/quasars.csv", "--out", tmp_path / "cat.h5")
+    rows = table(tmp_path / "cat.h5", "sightlines")
+    assert "3 skipped" in done.stdout and rows["status"].tolist() == [b"skipped", b"ok", b"skipped", b"skipped", b"ok"]
+    assert rows[[1, 4]][["survey_id", "z_qso", "ra", "dec", "n_systems"]].tolist() == [
+        (b"11", 1.5, 10.5, -2, 1),
+        (b"14", 2.1, 10.5, -2, 1),
+    ]
+
+
+def test_sdss_spectra_are_known_by_plate_mjd_and_fibre(spectra, tmp_path):
+    Table({"PLATE": [650], "MJD": [52143], "FIBERID": [199], "Z": [1.777]}).write(tmp_path / "quasars.fits")
+    path = hpcvp.fit(
+        spectra / "formats/spec-0650-52143-0199.fits", tmp_path / "cat.h5", quasars=tmp_path / "quasars.fits"
+    )
+    (row,), header = table(path, "sightlines"), fits.getheader(spectra / "formats/spec-0650-52143-0199.fits")
+    assert (row["survey_id"], row["z_qso"]) == (b"0650-52143-0199", 1.777)
+    assert (row["ra"], row["dec"]) == pytest.approx((header["PLUG_RA"], header["PLUG_DEC"]), abs=1e-4)

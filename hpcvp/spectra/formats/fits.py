@@ -11,7 +11,7 @@ from astropy.io import fits
 
 from hpcvp.errors import InputError, one_line
 from hpcvp.spectra.formats import image, surveys, table
-from hpcvp.spectra.formats.pairs import error_partner, flux_partner
+from hpcvp.spectra.formats.pairs import error_partner, flux_partner, redrock_partner
 from hpcvp.spectra.formats.raw import Raw, join_extensions
 from hpcvp.spectra.formats.rows import table_rows
 
@@ -35,7 +35,7 @@ def read_fits(path: Path, columns: str | None, targets: slice) -> list[Raw]:
         images, tables = [], []
         for hdu in hdus:  # which reads each header only when it comes to it
             if surveys.is_desi(hdu):
-                return surveys.read_desi(hdus, targets)
+                return surveys.read_desi(hdus, targets, _redshifts_beside(path))
             if not hdu.fileinfo()["datSpan"]:  # its size, which astropy would work out afresh from the header
                 continue
             if hdu.is_image:
@@ -58,6 +58,13 @@ def read_fits(path: Path, columns: str | None, targets: slice) -> list[Raw]:
             parts = [raw for group in groups for raw in image.read_images(hdus, group, path, columns, errors)]
         note = f"images not used: {', '.join(hdu.name or 'unnamed' for hdu in left)}"
         return [raw.noting(*[note] * bool(left)) for raw in join_extensions(parts, path)][targets]
+
+
+def _redshifts_beside(path: Path) -> dict[int, float]:
+    if not (partner := redrock_partner(path)):
+        return {}
+    with _opened(partner) as hdus:
+        return surveys.redrock_redshifts(hdus)
 
 
 def _check_length(hdus: Any, path: Path) -> None:

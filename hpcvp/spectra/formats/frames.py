@@ -27,26 +27,22 @@ _PIPELINE_CORRECTIONS = ("ESO QC VRAD BARYCOR", "ESO QC VRAD HELICOR", "ESO QC B
 _LONGEST_DAYS = 0.5
 
 
-def barycentric_correction(frame: str, cards: Mapping[str, Any]) -> float | None:
+def barycentric_correction(frame: str, position: tuple[float, float] | None, cards: Mapping[str, Any]) -> float | None:
     """The velocity to add, in km/s, or None if the ``cards`` do not give enough to find it."""
     if frame == "topocentric" and (stated := number(cards, *_PIPELINE_CORRECTIONS)) is not None:
         return stated
     if frame == "SOURCE":
         z = number(cards, "ZSOURCE")
         return z and z * C_KMS
+    if position is None:
+        return None
     try:
-        target = _target(cards)
+        target = SkyCoord(*position, unit=units.deg)
         if frame in _SOLAR_MOTION:
             return -float(np.dot(_SOLAR_MOTION[frame], target.galactic.cartesian.xyz.value))
         return _earths_motion(frame, target, cards) if frame in ("topocentric", "geocentric") else None
     except (KeyError, TypeError, ValueError):
         return None
-
-
-def _target(cards: Mapping[str, Any]) -> SkyCoord:
-    ra, dec = (cards[name if name in cards else f"{name}_TARG"] for name in ("RA", "DEC"))
-    in_hours = isinstance(ra, str) and any(mark in ra.strip() for mark in ": h")
-    return SkyCoord(ra, dec, unit=(units.hourangle if in_hours else units.deg, units.deg))
 
 
 def _earths_motion(frame: str, target: SkyCoord, cards: Mapping[str, Any]) -> float | None:

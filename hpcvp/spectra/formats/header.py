@@ -1,4 +1,4 @@
-"""What FITS cards say of resolution, medium, frame and quasar. Text files and IPAC tables use the same cards."""
+"""What FITS cards say of resolution, medium, frame, position and quasar. Text files and IPAC tables use them too."""
 
 from collections import ChainMap
 from typing import Any
@@ -11,7 +11,7 @@ _QUASAR = ("Z_QSO", "ZQSO", "ZEM", "Z_EM", "UP_ZEM")
 _MEDIUM = ("VACUUM", "AIRORVAC", "AIR", "MEDIUM", "WAVEMED", "WAVETYPE")
 _REMARKS = ("COMMENT", "HISTORY")
 _FRAME = ("SPECSYS", "VEL_TYPE", "HELCORR")
-_CARDS = frozenset((*_RESOLUTION, *_QUASAR, *_MEDIUM, *_REMARKS, *_FRAME))
+_CARDS = frozenset((*_RESOLUTION, *_QUASAR, *_MEDIUM, *_REMARKS, *_FRAME, "RA", "DEC", "RA_TARG", "DEC_TARG"))
 # By the first four letters of the FITS standard's names, and of PypeIt's and Hubble's.
 _FRAMES = {
     **dict.fromkeys(("TOPO", "OBSE", "OMIT"), "topocentric"),
@@ -31,6 +31,20 @@ def number(header: Any, *names: str) -> float | None:
     )
 
 
+def _position(ra: Any, dec: Any) -> tuple[float, float] | None:
+    """In degrees. A right ascension in several parts is in hours."""
+    if isinstance(ra, int | float) and isinstance(dec, int | float):
+        return float(ra), float(dec)
+    if not (isinstance(ra, str) and isinstance(dec, str)):
+        return None
+    from astropy.coordinates import Angle
+
+    try:
+        return float(Angle(ra, "hourangle" if {*ra.strip()} & {*": h"} else "deg").deg), float(Angle(dec, "deg").deg)
+    except ValueError:
+        return None
+
+
 def described(*headers: Any) -> dict[str, Any]:
     """The fields of ``Raw`` that the headers fill. Earlier headers win, and cards win over remarks."""
     found: dict[str, Any] = {}
@@ -41,6 +55,8 @@ def described(*headers: Any) -> dict[str, Any]:
         found["resolution"] = resolution
     if (z := number(cards, *_QUASAR)) and z > 0:
         found["z_qso"] = z
+    if position := _position(*(cards.get(f"{name}_TARG", cards.get(name)) for name in ("RA", "DEC"))):
+        found["position"] = position
     air = says_air(f"{card} = {cards[card]}" for card in _MEDIUM if card in cards)
     if air is None:
         air = says_air(line for card in _REMARKS for line in cards.get(card, ()))
@@ -51,5 +67,7 @@ def described(*headers: Any) -> dict[str, Any]:
     if found.get("frame") not in SOLAR_FRAMES:
         from hpcvp.spectra.formats.frames import barycentric_correction
 
-        found["correction_kms"] = barycentric_correction(found["frame"], ChainMap(*map(dict, headers)))
+        found["correction_kms"] = barycentric_correction(
+            found["frame"], found.get("position"), ChainMap(*map(dict, headers))
+        )
     return found

@@ -1,4 +1,4 @@
-"""Finding a flux image's error image by name, and the reverse."""
+"""Finding by name the file that goes with another: an error image, a flux image, or DESI's redshifts."""
 
 import os
 import re
@@ -41,3 +41,9 @@ def error_partner(path: Path, exists: Exists = os.path.isfile) -> Path | None:
 def flux_partner(path: Path, exists: Exists = os.path.isfile) -> Path | None:
     """The flux image beside a file that is named as an error image."""
     return _partner(path, tuple((error, flux) for flux, error in _ENDINGS), exists)
+
+
+def redrock_partner(path: Path, exists: Exists = os.path.isfile) -> Path | None:
+    """The file of redshifts beside a DESI coadd, if there is one."""
+    partner = path.with_name(path.name.replace("coadd-", "redrock-", 1)) if path.name.startswith("coadd-") else None
+    return partner if partner and exists(partner) else None

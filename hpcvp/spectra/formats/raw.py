@@ -27,6 +27,9 @@ class Raw:
     z_qso: float | None = None
     target: str = ""  # where a file holds several
     order: np.ndarray | None = None  # a number for each pixel, where the file tells its orders apart
+    position: tuple[float, float] = (np.nan, np.nan)  # right ascension and declination, in degrees
+    survey_id: str = ""  # a TARGETID, or PLATE-MJD-FIBRE
+    not_a_target: str = ""  # what it is, if the survey says that it is no object's spectrum
     notes: tuple[str, ...] = ()  # what was left out, or taken on trust
 
     def noting(self, *notes: str) -> "Raw":
