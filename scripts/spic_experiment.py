@@ -30,7 +30,7 @@ from hpcvp.store.clouds import read_clouds
 ALPHA_PPM, IONS, TRUTH = 5.0, ["MgII", "FeII", "MgI"], "truth"
 INSTRUMENT = Instrument(resolution=115_000, pixel_kms=0.83)
 TABLE = atomic_table().ions
-LINES = [*TABLE["MgII"], *TABLE["FeII"][:5], TABLE["MgI"][0]]
+LINES = [*TABLE["MgII"][:2], *TABLE["FeII"][:5], TABLE["MgI"][0]]
 
 
 def region_of(path):

@@ -33,7 +33,7 @@ from hpcvp.store.mocks import read_truth
 
 WORK, SEED, LABELS = Path(sys.argv[1]), 314, ("v", "logn", "b")
 IONS = ["MgII", "FeII"]
-LINES = [*atomic_table().ions["MgII"], *atomic_table().ions["FeII"][:2]]
+LINES = [*atomic_table().ions["MgII"][:2], *atomic_table().ions["FeII"][:2]]
 np.set_printoptions(precision=4, suppress=True)
 
 

@@ -81,8 +81,8 @@ def solve_absorber(data: AbsorberData, settings: Settings, *, must_show: bool = 
         if settings.method == "fit" or not _can_be_sampled(fit):
             return solved
     posterior = _sampled(fit, settings)
-    if posterior is not None and (probabilities(fit, posterior)[~fit.clouds.is_metal] < 0.5).any():
-        # The criterion has settled on interlopers that the posterior gives to the absorber, or does without.
+    if posterior is not None and (probabilities(fit, posterior)[~fit.clouds.is_metal] < 0.2).any():
+        # The criterion has settled on interlopers that the posterior, by four to one, gives to the absorber or drops.
         lines = np.bincount(posterior.owner, ~posterior.clouds.is_metal)
         typical = np.flatnonzero(lines == np.sort(lines)[len(lines) // 3])[-1]
         fit = search.relist(fit, posterior[typical].clouds)

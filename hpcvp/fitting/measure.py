@@ -6,6 +6,7 @@ import numpy as np
 
 from hpcvp import flags
 from hpcvp.fitting import components, totals
+from hpcvp.fitting.alpha import measure_alpha
 from hpcvp.fitting.criteria import CRITERIA, SPIC_WEIGHTS, criterion_value, spic_penalty
 from hpcvp.fitting.equivalent_widths import LineMeasurer, calibration
 from hpcvp.fitting.fit import Fit, solve
@@ -56,7 +57,11 @@ def measure(
     measurer = LineMeasurer(fit, trusted)
     lines = {line: measurer.row(line) for line in measurer.profiles}
     lead = sorted((line for line in lines if line.ion == data.ions[0]), key=lambda line: -line.strength)
-    system = system._replace(**_lead_widths(measurer, lead, lines, seed, metals > 0), **_calibration(fit, posterior))
+    system = system._replace(**_lead_widths(measurer, lead, lines, seed, metals > 0))
+    if data.alpha:
+        system = system._replace(**measure_alpha(fit, posterior, seed).named("dalpha"))
+    if fit.prior.is_partly_covered:
+        system = system._replace(**_covering(fit, posterior).named("covering", ends=False))
 
     clouds = _clouds(fit, posterior, criterion, is_exact=posterior is not None and metals == 1 and not is_listed)
     rows, sums = [row for own in clouds.values() for row in own], []
@@ -147,18 +152,10 @@ def _quality(fit: Fit, posterior: Posterior | None) -> System:
     )
 
 
-def _calibration(fit: Fit, posterior: Posterior | None) -> dict[str, Any]:
-    """Δα/α and the covering fraction, where they were free."""
-
-    def interval(place: int, origin: float, scale: float) -> Interval:
-        if posterior is None:
-            return Interval.gaussian(origin + scale * fit.head[place], abs(scale) * fit.errors.head[place])
-        return Interval.of(origin + scale * posterior.heads[:, place])
-
-    columns = interval(ALPHA, 0, 1e-6).named("dalpha") if fit.data.alpha else {}
-    if columns and posterior is not None:  # the rare models with a hidden blend are what its error is for
-        columns["dalpha_err"] = float(np.sqrt(np.mean((1e-6 * posterior.heads[:, ALPHA] - columns["dalpha"]) ** 2)))
-    return columns | (interval(1 + ZERO, 1, -1).named("covering", ends=False) if fit.prior.is_partly_covered else {})
+def _covering(fit: Fit, posterior: Posterior | None) -> Interval:
+    if posterior is None:
+        return Interval.gaussian(1 - fit.head[1 + ZERO], fit.errors.head[1 + ZERO])
+    return Interval.of(1 - posterior.heads[:, 1 + ZERO])
 
 
 def _lead_widths(

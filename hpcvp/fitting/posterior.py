@@ -17,9 +17,9 @@ from hpcvp.physics.scene import ALPHA
 
 
 class Budget(NamedTuple):
-    """Each of the ``chains`` runs in rounds of 25 samples, until every total and Δα/α has enough effective samples.
+    """Each of the ``chains`` runs in rounds of 25 samples, until every total has enough effective samples.
 
-    Enough is what gives a total's percentiles to ``precision_dex``, held within ``effective``; Δα/α needs the most.
+    Enough is what gives a total's percentiles to ``precision_dex``, held within ``effective``. Δα/α gets ``most_work``.
     The first round cools from the temperature ``heat``, which lets the chains part ways. It and the first sixth of
     the rest are dropped. Costs are counted and not timed, so that every machine gives the same result.
     """
@@ -159,12 +159,10 @@ def sample(
             effective = np.array([effective_samples(trace) for trace in traces.transpose(2, 0, 1)])
             # The 16th percentile of n samples is uncertain by 1.5σ/√n.
             spread = np.diff(np.percentile(traces, PERCENTILES[::2], axis=(0, 1)), axis=0)[0] / 2
-            spread[len(ions) :] = np.inf
             wanted = np.clip((1.5 * spread / budget.precision_dex) ** 2, *budget.effective)
             spent = sum(canvas.work[0] for *_, canvas in chains)
-            # A hidden blend can move Δα/α far in a few models of a hundred, which a short run would not meet.
-            is_long = not data.alpha or spent >= budget.most_work / 5
-            if (effective >= wanted).all() and is_long or spent >= budget.most_work:
+            # A hidden blend can move Δα/α far in a few models of a hundred, which only the whole budget meets.
+            if (effective >= wanted).all() and not data.alpha or spent >= budget.most_work:
                 return Posterior.joined([part for parts in by_chain for part in parts], effective.min())
 
 

@@ -50,6 +50,9 @@ class Beliefs:
     zero_level: float = 0.03
     shift_kms: float = 5.0
     alpha_range_ppm: float = 1000.0
+    # The σ, in b, between the centres of one cloud's ions; it enters Δα/α alone. Two clouds 0.8 b apart pass for one,
+    # and the scatter of their ratios then parts the ions by 0.2 b. This takes one cloud in forty to be such a pair.
+    ion_offset: float = 0.03
     # A segment really has a share p of its calibrated 1/σ², with density ∝ p^(this − 1): seldom under three quarters.
     precision_exponent: float = 8.0
     # The share of absorbers that cover only part of the quasar, counting only those where it would show.

@@ -23,7 +23,7 @@ _COLUMNS = {
     "ra": ("target_ra", "radeg"),
     "dec": ("target_dec", "decdeg"),
 }
-_NUMBERS = ("z_qso", "ra", "dec")
+_NUMBERS, _SDSS_KEY = ("z_qso", "ra", "dec"), ("plate", "mjd", "fiberid")
 
 
 class Quasars:
@@ -32,9 +32,9 @@ class Quasars:
     def __init__(self, path: Path) -> None:
         columns = _fits_columns(path) if is_fits(path) else _text_columns(path)
         keys = [np.char.strip(columns[name].astype("U")) for name in ("targetid", "name") if name in columns]
-        if {"plate", "mjd", "fiberid"} <= columns.keys():
+        if {*_SDSS_KEY} <= columns.keys():
             plate, mjd, fibre = (
-                np.char.lstrip(columns[name].astype("U8"), "0 ") for name in ("plate", "mjd", "fiberid")
+                np.nan_to_num(columns[name].astype(float)).astype(int).astype("U6") for name in _SDSS_KEY
             )
             keys.append(plate + "-" + mjd + "-" + fibre)
         if "z_qso" not in columns or not keys:
@@ -82,7 +82,7 @@ def _text_columns(path: Path) -> dict[str, np.ndarray]:
         raise InputError(f"{path}: lists no quasars; add a row for each")
     return {
         name: np.array([row.number(name) for row in rows], float)
-        if name in _NUMBERS
+        if name in _NUMBERS + _SDSS_KEY
         else np.array([row.text(name) for row in rows])
         for name in _COLUMNS
         if name in rows[0].cells

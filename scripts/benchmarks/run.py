@@ -87,7 +87,7 @@ def numpy_doublets(count=1000):
     """Noiseless doublets by batched NumPy and wofz, at five samples a pixel: no noise, no detection, no file."""
     v, logn, b = np.random.default_rng(0).uniform((-5, 11.1, 1), (5, 14.3, 10), (count, 3)).T[..., None]
     fine = (INSTRUMENT.velocity[:, None] + np.arange(-2, 3) * INSTRUMENT.pixel_kms / 5).ravel()
-    for line in IONS["MgII"]:
+    for line in IONS["MgII"][:2]:
         a = 1e-13 * line.gamma * line.wavelength / (4 * np.pi * b)
         flux = np.exp(-1.497364e-15 * 10**logn * line.strength / b * wofz((fine - v) / b + 1j * a).real)
         gaussian_filter1d(flux, lsf_sigma_kms(45000) / (INSTRUMENT.pixel_kms / 5)).reshape(count, -1, 5).mean(axis=2)
@@ -135,9 +135,14 @@ def bulk():
         next(data.blocks(0, 200, 200)),
         np.transpose(data.columns(("truth/v", "truth/b", "truth/logn"), 0, 200))[:, None],
     )
-    wavelength = np.tile([2 * line.wavelength * np.exp(data.velocity / C_KMS) for line in IONS["MgII"]], (200, 1, 1))
+    wavelength = np.tile(
+        [2 * line.wavelength * np.exp(data.velocity / C_KMS) for line in IONS["MgII"][:2]], (200, 1, 1)
+    )
     fits, draws = (
-        max(1 / voigtfit(IONS["MgII"], wavelength, rows.flux, rows.error, clouds, 250).mean() for _ in range(REPEATS)),
+        max(
+            1 / voigtfit(IONS["MgII"][:2], wavelength, rows.flux, rows.error, clouds, 250).mean()
+            for _ in range(REPEATS)
+        ),
         max(1000 / seconds_of(numpy_doublets, 1) for _ in range(REPEATS)),
     )
     print(f"peers: VoigtFit {fits:.0f} fits/s; NumPy + wofz {draws:,.0f} doublets/s")
@@ -183,7 +188,7 @@ def scale():
 
 def spectra():
     """Decomposition and long sightlines."""
-    lines, ours, cases = [*IONS["MgII"], *IONS["FeII"][:2]], [], []
+    lines, ours, cases = [*IONS["MgII"][:2], *IONS["FeII"][:2]], [], []
     for number in range(20):
         rng = np.random.default_rng([SEED, number])
         clouds = draw_clouds(["MgII", "FeII"], rng, count=8)

@@ -13,7 +13,7 @@ from hpcvp.physics.forward import transmission
 from hpcvp.physics.scene import CONTINUUM, PER_SEGMENT, Observation, Stretch, pack
 
 IONS, VELOCITY, TABLE = ["MgII", "FeII", "MgI"], np.arange(-200, 200, 2.2), atomic_table().ions
-LINES = [*TABLE["MgII"], TABLE["FeII"][0], TABLE["FeII"][2], TABLE["MgI"][0]]
+LINES = [*TABLE["MgII"][:2], TABLE["FeII"][0], TABLE["FeII"][2], TABLE["MgI"][0]]
 
 
 def _shapes(own, count, rng):

@@ -25,7 +25,7 @@ def log_posterior(points, scene, theta, flux, error):
 
 
 def long_chain(flux, error, truth, seed):
-    scene = doublet_scene(LINES["MgII"], VELOCITY, 45000, max_clouds=1)
+    scene = doublet_scene(LINES["MgII"][:2], VELOCITY, 45000, max_clouds=1)
     arguments = scene, pack(scene, np.zeros(4)), flux, error
     sampler = emcee.EnsembleSampler(400, 3, log_posterior, args=arguments, vectorize=True)
     sampler.random_state = np.random.RandomState(seed).get_state()

@@ -14,7 +14,7 @@ from hpcvp.physics.scene import Observation, Stretch
 from tests.helpers import LINES, VELOCITY, doublet
 from tests.reference import exact_flux
 
-MG = LINES["MgII"]
+MG = LINES["MgII"][:2]
 
 
 def data_of(lines, flux, error, velocity=VELOCITY, **options):

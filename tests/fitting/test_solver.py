@@ -30,7 +30,9 @@ def data_for(lines, flux, error, **options):
 
 def test_every_derivative_matches_finite_differences():
     flux = np.where(abs(VELOCITY) < 15, 0.0, 1.0)  # black, so that the zero levels are free too
-    data = data_for([*LINES["MgII"], LINES["FeII"][0]], [flux] * 3, [np.full(226, 0.02)] * 3, widths="both", alpha=True)
+    data = data_for(
+        [*LINES["MgII"][:2], LINES["FeII"][0]], [flux] * 3, [np.full(226, 0.02)] * 3, widths="both", alpha=True
+    )
     vars(data)["tolerance"] = 1e-7
     clouds = np.array(
         [
@@ -68,7 +70,9 @@ def test_every_derivative_matches_finite_differences():
 
 
 def test_the_prior_that_least_squares_adds_is_the_stated_one_with_its_slopes():
-    data = data_for([*LINES["MgII"], LINES["FeII"][0]], np.ones((3, 226)), np.full((3, 226), 1e9), widths="turbulent")
+    data = data_for(
+        [*LINES["MgII"][:2], LINES["FeII"][0]], np.ones((3, 226)), np.full((3, 226), 1e9), widths="turbulent"
+    )
     prior, clouds = Prior.about(data), Clouds.metals(0, 2.0, 0, [14.8, 13.9])
     law = prior.population[population.METAL]
 
@@ -95,7 +99,7 @@ def test_the_prior_that_least_squares_adds_is_the_stated_one_with_its_slopes():
 
 def test_the_solution_and_its_errors_are_scipys_on_the_exact_model():
     flux, error = doublet([(-6, 12.6, 4), (5, 12.9, 6)], seed=3)
-    data = data_for(LINES["MgII"], flux, error, widths="turbulent", alpha=False)
+    data = data_for(LINES["MgII"][:2], flux, error, widths="turbulent", alpha=False)
     start = np.array([[-12, 8, 0, 12, ABSENT], [12, 3, 0, 12, ABSENT]], float)
     fit = fitting.fit(data, Clouds(start), Prior.about(data).flat(), calibrate=False)
     found, errors = (clouds.rows[:, [0, 3, 1]].ravel() for clouds in (fit.clouds, fit.errors.clouds))

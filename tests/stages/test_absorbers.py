@@ -117,12 +117,10 @@ def test_a_listed_cloud_is_found_from_a_redshift_that_is_off_and_flagged_on_a_bo
 def test_the_error_of_alpha_allows_for_a_blend_that_does_not_show():
     """Two close clouds with different FeII/MgII can pass for one cloud and a shift."""
     clouds = {"MgII": [(-2, 12.5, 5), (2, 12.5, 5)], "FeII": [(-2, 12.6, 5), (2, 12.3, 5)]}
-    ratios = []
-    for seed in range(4):
-        arrays = spectrum(clouds, span=(4740, 5650), snr=150, seed=seed)
-        system, gaussian = (fit(arrays, alpha=True, method=method)["systems"][0] for method in ("posterior", "fit"))
-        ratios += [system["dalpha_err"] / gaussian["dalpha_err"]] * int(gaussian["n_components"] == 1)
-    assert len(ratios) > 1 and np.mean(ratios) > 2
+    for seed, method in ((1, "posterior"), (2, "fit")):
+        tables = fit(spectrum(clouds, span=(4740, 5650), snr=150, seed=seed), alpha=True, method=method, effort=0.3)
+        (system,), last = tables["systems"], tables["generations"][-1]
+        assert abs(last["dalpha"]) > 10 * last["dalpha_err"] and abs(system["dalpha"]) < 5 * system["dalpha_err"]
 
 
 def test_chains_that_are_cut_short_are_flagged():

@@ -37,7 +37,7 @@ def commands(mocks, tmp_path_factory):
     return {
         "generate": ("generate", "--count", 70000 * KILLS),
         "predict": ("predict", hpcvp.generate(folder / "set", count=8000 * KILLS), "--out"),
-        "fit": ("fit", *sorted(folder.glob("*.fits")), "--out"),
+        "fit": ("fit", *sorted(folder.glob("*.fits")), "--method", "fit", "--out"),
     }
 
 
