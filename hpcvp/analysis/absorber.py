@@ -207,9 +207,9 @@ def _rows(prepared: Prepared, absorber: Absorber, seen: Observed, solved: Solved
     bits |= flags.MISSING_PIXELS * bool(members - {row.line for row in solved.measurement.lines})
     if prepared.z_qso is not None and absorber.centre > C_KMS * math.log1p(prepared.z_qso) - NEAR_QUASAR_KMS:
         bits |= flags.NEAR_QUASAR
-    if absorber.confidence < SURE or (
-        absorber.confidence < 1 - 1e-9 and bits & flags.POOR_FIT and bits & flags.BLENDED
-    ):
+    system = solved.measurement.system
+    is_mess = bits & flags.BLENDED and (bits & flags.POOR_FIT or system.n_interlopers > 2 * system.n_components)
+    if absorber.confidence < SURE or (absorber.confidence < 1 - 1e-9 and is_mess):
         bits |= flags.DOUBTFUL
     rows = in_observed_frame(solved.measurement, solved.fit.data, solved.posterior, absorber.centre, seen.offsets)
     return rows._replace(

@@ -94,10 +94,10 @@ def total(
     if posterior is not None and is_sampled:
         found = Interval.of(posterior.totals[:, ion])
         # The prior's tail lifts the whole posterior of such a column, so that its 5th percentile would fail too often.
-        least, highest = found.value - RED_SIGMA * (found.value - found.lo), np.percentile(posterior.totals[:, ion], 95)
+        least = found.value - RED_SIGMA * (found.value - found.lo)
         # A thin ion shows what a black companion hides. But where the lead is black, no ratio to it can be measured.
         every = np.where((np.arange(len(data.ions)) == 0) | (ion > 0), np.median(posterior.totals, axis=0), ABSENT)
-        if highest > found.value + UNBOUNDED_DEX or can_hide(fit, ion, every):
+        if 2 * (found.hi - found.value) > UNBOUNDED_DEX or can_hide(fit, ion, every):
             return row._replace(**found._replace(value=least).named("logn"), flags=flags.LOWER_LIMIT)
         return row._replace(**found.named("logn"))
     if ion in faint:
