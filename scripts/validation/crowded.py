@@ -69,6 +69,8 @@ def draw(number, seed=0):
         is_apart = all(abs(place - at) > 750 for ion, at, *_ in drawn if ion == lead)
         if _places(lead)[0] < place < _places(lead)[1] and is_apart:
             drawn.append((lead, place, _clouds(lead, place, rng), len(drawn) < 4))
+        elif crossing and rng.random() < 0.02:  # there may be no room for anything that crosses the last one
+            drawn.pop()
     every = [(ion, rows) for _, _, clouds, _ in drawn for ion, rows in clouds.items()]
     for lead, place, *_ in drawn:  # the other phase of the same gas, where its own doublet is out of reach
         other = "CIV" if lead == "MgII" else "MgII"
