@@ -54,10 +54,23 @@ class Neighbours:
 
     def settle(self, quick_fit: Callable[[int, Sequence[str]], Fit | None]) -> None:
         """Fit every absorber that has a line among another's pixels, with the ions that those lines need."""
-        absorbers, margin = self._absorbers, cutout.margin_kms(self._prepared.whole)
-        if len(absorbers) < 2:
+        if len(self._absorbers) < 2:
             return
-        windows = [self._places(each, own, margin)[1] for each, own in zip(absorbers, self._ions, strict=True)]
+        # The ions that the first pass adds have pixels too, on which yet other absorbers may lie.
+        first = self._crossing(self._ions)
+        crossing = self._crossing([first.get(number, own) for number, own in enumerate(self._ions)]) if first else {}
+        crossing |= first
+        for number in crossing:
+            ends = self._places(self._absorbers[number], self._ions[number], self._prepared.whole.sigma)[1]
+            self._pending[number] = ends[self._absorbs(ends)]
+        for number in self.surest_first(list(crossing)):
+            del self._pending[number]
+            self.update(number, quick_fit(number, crossing[number]))
+
+    def _crossing(self, fitted: Sequence[Sequence[str]]) -> dict[int, list[str]]:
+        """The ions to fit of each absorber that has a line among the pixels of the others' ``fitted`` ions."""
+        absorbers, margin = self._absorbers, cutout.margin_kms(self._prepared.whole)
+        windows = [self._places(each, own, margin)[1] for each, own in zip(absorbers, fitted, strict=True)]
         crossing: dict[int, list[str]] = {}
         for number, (absorber, own) in enumerate(zip(absorbers, self._ions, strict=True)):
             others = np.concatenate([ends for other, ends in enumerate(windows) if other != number])
@@ -73,11 +86,7 @@ class Neighbours:
             near = np.flatnonzero(((ends[:, :1] < others[:, 1]) & (ends[:, 1:] > others[:, 0])).any(axis=1))
             if ions := [lines[each].ion for each in near[self._absorbs(ends[near])]]:
                 crossing[number] = list(dict.fromkeys([*own, *ions]))
-                ends = self._places(absorber, own, self._prepared.whole.sigma)[1]
-                self._pending[number] = ends[self._absorbs(ends)]
-        for number in self.surest_first(list(crossing)):
-            del self._pending[number]
-            self.update(number, quick_fit(number, crossing[number]))
+        return crossing
 
     def surest_first(self, numbers: list[int]) -> list[int]:
         return sorted(numbers, key=lambda number: -np.nan_to_num(self._absorbers[number].confidence, nan=1))
@@ -89,9 +98,11 @@ class Neighbours:
             known.clear()
             return
         table, masses = self._prepared.table.ions, [self._prepared.table.ions[ion][0].mass for ion in fit.data.ions]
+        # Where all of an ion's lines lie under other absorbers, its column is anyone's guess, and must not hide them.
+        is_open = np.append((fit.data.weight > 0) & (fit.data.shade > 0.5), False)[fit.data.pixel_at(fit.clouds.v)]
         for ion, name in enumerate(fit.data.ions):
             known.pop(name, None)
-            own = fit.clouds[fit.clouds.logn[:, ion] > ABSENT]
+            own = fit.clouds[(fit.clouds.logn[:, ion] > ABSENT) & is_open[fit.data.lines.ion == ion].any(axis=0)]
             if len(own):
                 rows = np.zeros((len(own), COLUMN + 1))
                 rows[:, V], rows[:, COLUMN] = own.v + self._absorbers[number].centre, own.logn[:, ion]
@@ -116,6 +127,16 @@ class Neighbours:
                 if (near := np.flatnonzero((gas.ends[:, 0] < high) & (gas.ends[:, 1] > low))).size:
                     own = absorb(*stretch[:3], [gas.lines[each] for each in near.tolist()], [ion], gas.clouds)
                     light *= own if self._allows(stretch.position, own) else 1
-        for ends in self._pending.values():
-            light[((stretch.position > ends[:, :1]) & (stretch.position < ends[:, 1:])).any(axis=0)] = 0
+        for other, ends in self._pending.items():
+            # A lead ion was seen to absorb. A companion only may, and so hides no other absorber's lead.
+            is_open = self._is_lead(number, stretch.position) & ~self._is_lead(other, stretch.position)
+            light[_within(stretch.position, ends) & ~is_open] = 0
         return light
+
+    def _is_lead(self, number: int, position: np.ndarray) -> np.ndarray:
+        absorber = self._absorbers[number]
+        return _within(position, self._places(absorber, [absorber.ion], self._prepared.whole.sigma)[1])
+
+
+def _within(position: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    return np.asarray(((position > ends[:, :1]) & (position < ends[:, 1:])).any(axis=0))
